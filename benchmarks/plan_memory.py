@@ -86,8 +86,10 @@ ON_ONE_GPU: dict[str, Run] = {
     "moe-lora-32k": ("Qwen3-30B-A3B", 12, f"{_LONG} {_LORA} trainer.lora.experts=true"),
     "long-prompts": ("Qwen3-0.6B", None, "max_req_tokens=7168 max_res_tokens=128 group_size=8"),
 }
-# Fake tensors have only the one device.
+# Fake tensors have only the one device, and run no compiled code.
 ONLY_ON_A_GPU: dict[str, Run] = {
+    "compiled-short": ("Qwen3-1.7B", None, f"{_SHORT} trainer.compile=true"),
+    "compiled-lora-32k": ("Qwen3-1.7B", None, f"{_LONG} {_LORA} trainer.compile=true"),
     "offloaded-32k": ("Qwen3-1.7B", None, f"{_LONG} trainer.offload.state=true trainer.offload.activations=true"),
 }
 # With few layers these are quick, and what is hardest to plan is a larger part of the whole.

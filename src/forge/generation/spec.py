@@ -14,6 +14,7 @@ class EngineSpec:
     gpu_sharers: int = 0
     """0 when each replica has its GPUs to itself, else the most replicas on any one GPU."""
     router_replay: bool = False
+    compiled: bool = False
 
     def start(self, model: ModelSpec, config: PolicyConfig) -> Engine:
         if self.name == "vllm":
@@ -26,6 +27,7 @@ class EngineSpec:
                 self.gpu_sharers,
                 config.engine_args,
                 self.router_replay,
+                self.compiled,
             )
 
         from forge.generation.torch_engine import TorchEngine

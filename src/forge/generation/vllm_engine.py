@@ -37,6 +37,7 @@ class VllmEngine:
         gpu_sharers: int = 0,
         engine_args: Mapping[str, Any] | None = None,
         router_replay: bool = False,
+        compiled: bool = False,
     ) -> None:
         """`gpu_sharers` is 0 when the GPUs are this engine's alone, else how many engines share each."""
         # A fork would copy Monarch's threads and locks in the middle of whatever they are doing.
@@ -57,7 +58,7 @@ class VllmEngine:
             "enable_return_routed_experts": router_replay,
             "disable_log_stats": True,
             **(adapter_arguments(spec.synced_adapter) if spec.synced_adapter else {}),
-            **_device_defaults(gpu_sharers, engine_args or {}),
+            **device_defaults(gpu_sharers, compiled, engine_args or {}),
             **(engine_args or {}),
         }
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
@@ -183,11 +184,12 @@ def _episode(output: Any, versions: list[tuple[int, int]], request: Request) -> 
     return Episode(token_ids, logprobs, tuple(tags), truncated=token_ids[-1] not in request.stop_ids)
 
 
-def _device_defaults(gpu_sharers: int, given: Mapping[str, Any]) -> dict[str, Any]:
+def device_defaults(gpu_sharers: int, compiled: bool, given: Mapping[str, Any]) -> dict[str, Any]:
     if current_platform.is_cpu():
         return {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
-    # Compiling the model adds about a minute to start-up; graphs for decoding give most of its gain.
-    defaults: dict[str, Any] = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    # Graphs for prefill would lengthen the start, and a group has one prefill for hundreds of decoding steps.
+    compilation = {"mode": 3 if compiled else 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    defaults: dict[str, Any] = {"compilation_config": compilation}
     if gpu_sharers:
         # vLLM would size its cache by watching free memory, which the other roles change as they start.
         share = given.get("gpu_memory_utilization", SHARED_CACHE_SHARE / gpu_sharers)

@@ -19,6 +19,7 @@ class Activations:
     """Bytes of a number in the compute dtype."""
     on_gpu: bool
     fused_experts: bool
+    compiled: bool = False
 
     @property
     def stream(self) -> int:
@@ -48,15 +49,14 @@ class Activations:
         return self.work.tokens * hidden * self._norm_bytes + self.work.targets * hidden * self.width
 
     def logits(self, bytes_each: int) -> int:
-        """Of one chunk."""
-        return (
-            min(CHUNK_LOGITS["cuda" if self.on_gpu else "cpu"], self.work.targets * self.shape.vocabulary) * bytes_each
-        )
+        """Of one chunk. Compiled code makes one float32 tensor of that size, and the others in the compute dtype."""
+        chunk = min(CHUNK_LOGITS["cuda" if self.on_gpu else "cpu"], self.work.targets * self.shape.vocabulary)
+        return chunk * (4 + 2 * self.width if self.compiled else bytes_each)
 
     @property
     def _norm_bytes(self) -> int:
-        """A norm keeps its input in float32, and its output too if its weight is trained."""
-        return 4 + (0 if self.lora.rank else self.width)
+        """A norm keeps its input in float32, and its output too if its weight is trained. Compiled, just its input."""
+        return self.width if self.compiled else 4 + (0 if self.lora.rank else self.width)
 
     def _norms(self, block: Block) -> int:
         normed = 0
@@ -92,8 +92,8 @@ class Activations:
         return self.on_gpu and self.width == 2 and not self._own_softmax and self.shape.key_width <= 256
 
     def _feed_forward(self, block: Block) -> int:
-        """The gate before and after its activation, and what it multiplies."""
-        return 3 * self._inner(block) * self.width
+        """The gate before and after its activation, and what it multiplies. Compiled code does the activation again."""
+        return (2 if self.compiled else 3) * self._inner(block) * self.width
 
     def _inputs(self, block: Block) -> int:
         """Of linear layers, which keep them only for a weight that is trained. Attention keeps its output anyway."""

@@ -138,7 +138,8 @@ def _activations(
     config: Config | SftConfig, shape: Shape, mesh: Mesh, compute: Compute, lora: LoraConfig, groups: int | None = None
 ) -> Activations:
     fused = compute.on_gpu and compute.width == 2 and config.trainer.backend.experts != "torch"
-    return Activations(shape, fullest_pass(config, mesh, groups), lora, compute.width, compute.on_gpu, fused)
+    work = fullest_pass(config, mesh, groups)
+    return Activations(shape, work, lora, compute.width, compute.on_gpu, fused, config.trainer.compile)
 
 
 def _copies(config: Config | SftConfig, shape: Shape, mesh: Mesh) -> float:

@@ -206,7 +206,7 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
     replicas_on = Counter((seat.host, gpu) for seat in policy.all_seats for gpu in seat.gpu_ids)
     users = Counter((seat.host, gpu) for role in roles.values() for seat in role.all_seats for gpu in seat.gpu_ids)
     sharers = max(replicas_on.values()) if any(users[gpu] > 1 for gpu in replicas_on) else 0
-    return EngineSpec(name, ranks, sharers, config.trainer.router_replay), f"vllm, {why}"
+    return EngineSpec(name, ranks, sharers, config.trainer.router_replay, config.trainer.compile), f"vllm, {why}"
 
 
 def _check_dispatcher(config: Config | SftConfig, roles: dict[str, Resources]) -> None:

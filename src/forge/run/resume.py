@@ -43,6 +43,7 @@ MAY_CHANGE = (
     "policy.engine_args",
     "policy.max_batch_size",
     "trainer.dtype",
+    "trainer.compile",
     "trainer.max_tokens_per_microbatch",
     "trainer.activation_checkpointing",
     "trainer.reshard_after_forward",

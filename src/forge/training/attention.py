@@ -122,6 +122,7 @@ class _Window:
         self.size = local_size
 
 
+@torch.compiler.disable  # Its spans differ in every pass.
 def _dispatch(
     module: nn.Module,
     query: Tensor,

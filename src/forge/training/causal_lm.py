@@ -86,7 +86,7 @@ class CausalLM(nn.Module):
         return TokenSplit(len(microbatch), self.context_group) if self.context_group else None
 
     def _scores(self, hidden: Tensor, targets: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
-        score = partial(self._score, **settings)
+        score = partial(self.score, **settings)
         rows = max(1, CHUNK_LOGITS[self.device.type] // self.model.get_output_embeddings().weight.shape[0])
         # Each chunk's logits are dropped, and computed again in the backward pass.
         chunks = [
@@ -123,9 +123,10 @@ class CausalLM(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self._transform(self.model.get_output_embeddings()(hidden).float())
 
-    def _score(
+    def score(
         self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
     ) -> tuple[Tensor, Tensor]:
+        """What `forward` returns, for one chunk of the head's inputs."""
         logits = self.logits(hidden)
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         if entropy_gradient:

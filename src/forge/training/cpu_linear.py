@@ -25,7 +25,8 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if not (inputs.is_cpu and inputs.dtype == layer.weight.dtype == torch.float32 and inputs.numel()):
+    suits = inputs.is_cpu and inputs.dtype == layer.weight.dtype == torch.float32 and inputs.numel()
+    if torch.compiler.is_compiling() or not suits:
         return nn.functional.linear(inputs, layer.weight, layer.bias)
     product = _Linear.apply if torch.is_grad_enabled() else times_transposed
     outputs = product(inputs.reshape(-1, inputs.shape[-1]), layer.weight).view(*inputs.shape[:-1], -1)

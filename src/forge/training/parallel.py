@@ -24,6 +24,7 @@ from forge.moe import layers
 from forge.rl.types import Group
 from forge.training import lora
 from forge.training.causal_lm import CausalLM
+from forge.training.compiling import compile_model
 from forge.training.loading import blocks_of, empty_model, load_hf_config
 from forge.training.mesh import Mesh
 from forge.training.packing import MicroBatch, pack, padded
@@ -50,9 +51,6 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     dispatchers = layers.Dispatchers(config.backend, mesh.splitting_experts, longest_pass)
     layers.install(model, dispatchers, _experts_backend(config, model, world, dtype), world.device)
     lm = CausalLM(model, world.device)
-    for block in blocks_of(lm) if trained and config.activation_checkpointing else ():
-        # transformers' own switch works only in training mode, which would turn dropout on.
-        block.forward = partial(_checkpointed, block.forward, config.offload.activations)
 
     offloaded = trained and config.offload.state
     # With nothing to shard, cast or offload, FSDP2 would only hold and fill a second copy of the model.
@@ -70,6 +68,11 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     if mesh.splitting_tokens and not lm.packs:
         raise InputError(f"trainer.parallelism.cp must be 1, as {type(model).__name__} cannot be packed")
     lm.context_group = mesh.splitting_tokens
+    if config.compile:
+        compile_model(lm)
+    for block in blocks_of(lm) if trained and config.activation_checkpointing else ():
+        # transformers' own switch works only in training mode, which would turn dropout on.
+        block.forward = partial(_checkpointed, block.forward, config.offload.activations)
     return lm
 
 
