@@ -2,8 +2,12 @@ import pytest
 import torch
 
 from forge.generation.engine import Request, derive_seed, stop_token_ids
-from tests import tiny
-from tests.generation.serving import Serving, assert_drawn_from
+from forge.generation.graphs import rounded_up
+from forge.observability import metrics
+from tests import plain, tiny
+from tests.generation.serving import ON_GPU, Serving, assert_drawn_from
+
+watches_each_step = pytest.mark.skipif(ON_GPU, reason="a CUDA graph calls no hook")
 
 
 def watch_inputs(serving):
@@ -13,6 +17,7 @@ def watch_inputs(serving):
     return shapes
 
 
+@watches_each_step
 def test_a_group_and_what_prompts_start_with_are_prefilled_once_and_finished_rows_leave(model_folder):
     with Serving("torch", model_folder()) as serving:
         serving.serve()
@@ -22,12 +27,45 @@ def test_a_group_and_what_prompts_start_with_are_prefilled_once_and_finished_row
     assert shapes == [(1, 4 + 3 + 1), (7, 1), (3, 1), (3, 1)]
 
 
+@watches_each_step
 def test_a_waiting_group_joins_as_soon_as_there_is_room(model_folder):
     with Serving("torch", model_folder(), max_batch_size=4) as serving:
         serving.serve()
         shapes = watch_inputs(serving)
         serving.generate(Request((1,) * 2, 2, 2), Request((4,) * 3, 2, 4), Request((1,) * 9, 2, 2))
     assert shapes == [(1, 5), (4, 1), (1, 9), (4, 1), (2, 1)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2", "qwen3_moe"])
+def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(model_folder, architecture):
+    requests = [Request((1, 9, 20)[: 1 + n % 3], 1 + n, 10 + 9 * n, seed=100 * n) for n in range(6)]
+    requests.append(Request(tuple(range(7, 57)) * 2, 2, 120))
+    with Serving("torch", model_folder(architecture), max_batch_size=11) as serving:
+        shapes = watch_inputs(serving)
+        for seed in (0, 1):
+            model = serving.serve(seed)
+            shapes.clear()
+            for request, episodes in zip(requests, serving.generate(*requests), strict=True):
+                for episode in episodes:
+                    expected = plain.logprobs(model, request.prompt_ids, episode.token_ids, 1)
+                    assert (torch.tensor(episode.logprobs) - expected).abs().mean() < 0.05
+    assert len(shapes) < 20  # Of more than 120 steps, Python ran only the prefills and the new sizes.
+
+
+@pytest.mark.gpu
+def test_a_model_that_waits_for_the_device_is_decoded_without_graphs_and_says_so(model_folder):
+    request = Request((1, 8, 9), 3, 10)
+    with Serving("torch", model_folder()) as serving:
+        model = serving.serve()
+        serving.engine.lm.model.model.norm.register_forward_hook(lambda *given: given[2] + 0 * given[2].sum().item())
+        assert_drawn_from(model, request, *serving.generate(request))
+    assert "without CUDA graphs" in str(metrics.drain())
+
+
+def test_a_few_sizes_of_graph_serve_every_count():
+    sizes = [rounded_up(count) for count in range(1, 257)]
+    assert all(count <= size < 1.5 * count for count, size in enumerate(sizes, 1)) and len(set(sizes)) == 16
 
 
 @pytest.mark.parametrize("architecture", tiny.UNPACKABLE)

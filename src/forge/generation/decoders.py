@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from forge.errors import InputError
 from forge.generation.engine import Request
+from forge.generation.graphs import StepGraphs
 from forge.generation.kv_cache import KVCache
 from forge.generation.sampling import Sample, extend, note_experts, note_prompt_experts
 from forge.moe.recording import Routed
@@ -33,6 +34,7 @@ class BatchingDecoder:
         self._lm = lm
         self._max_rows = max_rows
         self._cache = KVCache(lm.device)
+        self._graphs: StepGraphs | None = None
         self.rows: list[Sample] = []
 
     def step(self, waiting: deque[Sequence[Sample]], version: int, routed: Routed | None = None) -> None:
@@ -59,7 +61,9 @@ class BatchingDecoder:
             rows.append(range(len(self.rows), len(self.rows) + len(group)))
             self.rows += group
         longest = max(len(row.request.prompt_ids) + row.request.max_tokens for row in self.rows)
-        self._cache.reserve(len(self.rows), longest)
+        # A record of experts is taken by hooks, which a graph does not call.
+        if self._cache.reserve(len(self.rows), longest) and self._lm.device.type == "cuda" and not routed:
+            self._renew_graphs()
         batch, prompts = _prompts_together([group[0].request.prompt_ids for group in groups])
         logits = self._lm.logits(self._lm.predictors(batch, self._cache.prefill(batch.spans, prompts, rows)))
         if routed:
@@ -70,12 +74,21 @@ class BatchingDecoder:
 
     def _decode(self, version: int, routed: Routed | None) -> None:
         places = [len(row.request.prompt_ids) + len(row.token_ids) - 1 for row in self.rows]
-        ids, positions = torch.tensor([[row.token_ids[-1] for row in self.rows], places], device=self._lm.device)
-        attention = self._cache.decode(positions, max(places) + 1)
-        hidden = self._lm.hidden(ids[:, None], position_ids=positions[:, None], forge_attention=attention)
+        inputs = torch.tensor([[row.token_ids[-1] for row in self.rows], places], device=self._lm.device)
+        step = self._graphs if self._graphs and not self._graphs.refused else self._forward
+        hidden = step(inputs, max(places) + 1)
         if routed:
             note_experts(self.rows, routed())
-        extend(self.rows, self._lm.logits(hidden[:, 0]), version)
+        extend(self.rows, self._lm.logits(hidden), version)
+
+    def _forward(self, inputs: Tensor, longest: int) -> Tensor:
+        ids, positions = inputs
+        attention = self._cache.decode(positions, longest)
+        return self._lm.hidden(ids[:, None], position_ids=positions[:, None], forge_attention=attention)[:, 0]
+
+    def _renew_graphs(self) -> None:
+        if not (self._graphs and self._graphs.refused):
+            self._graphs = StepGraphs(self._forward, self._cache.rows, self._cache.tokens)
 
     def _retire(self) -> None:
         """Fill the places of finished rows with the last running ones."""

@@ -16,16 +16,18 @@ class KVCache:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tensors: list[Tensor] = []  # Key, value, key, value, ...: [rows, heads, tokens, dim]
-        self._rows = self._tokens = 0
+        self.rows = self.tokens = 0
 
-    def reserve(self, rows: int, tokens: int) -> None:
-        if rows <= self._rows and tokens <= self._tokens:
-            return
-        held_rows, held_tokens = self._rows, self._tokens
-        self._rows, self._tokens = max(rows, held_rows), max(tokens, held_tokens)
+    def reserve(self, rows: int, tokens: int) -> bool:
+        """Returns whether its memory has moved."""
+        if rows <= self.rows and tokens <= self.tokens:
+            return False
+        held_rows, held_tokens = self.rows, self.tokens
+        self.rows, self.tokens = max(rows, held_rows), max(tokens, held_tokens)
         for index, old in enumerate(self._tensors):
             self._tensors[index] = self._allocate(old)
             self._tensors[index][:held_rows, :, :held_tokens] = old
+        return True
 
     def prefill(self, spans: Sequence[Span], prompts: Sequence[Span], rows: Sequence[range]) -> Attention:
         """Attends over packed `spans`, and copies the keys and values of each of `prompts` into all of its rows."""
@@ -67,4 +69,4 @@ class KVCache:
 
     def _allocate(self, like: Tensor) -> Tensor:
         # Zeros, because a masked NaN would still spoil the sum.
-        return like.new_zeros(self._rows, like.shape[1], self._tokens, like.shape[3])
+        return like.new_zeros(self.rows, like.shape[1], self.tokens, like.shape[3])
