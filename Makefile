@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # A run never overwrites another, so a second quick start gets a folder of its own.
 QUICKSTART_DIR := runs/quickstart$(if $(wildcard runs/quickstart),-$(shell date +%Y%m%d-%H%M%S))
 
-.PHONY: quickstart setup test lint test-fast test-gpu bench
+.PHONY: quickstart setup test lint test-fast test-gpu bench bench-gpu
 
 quickstart: $(VENV)/.runtime
 	$(BIN)/python -m apps.grpo.main --config=quickstart output_dir=$(QUICKSTART_DIR)
@@ -34,6 +34,11 @@ test-gpu:
 bench: setup
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.grpo_step
+
+bench-gpu:
+	$(PYTHON) -m venv $(VENV)-gpu
+	$(VENV)-gpu/bin/pip install -e ".[bench-gpu]"
+	$(VENV)-gpu/bin/python -m benchmarks.grpo_step
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forge needs Python 3.11 or later: make PYTHON=python3.11")'

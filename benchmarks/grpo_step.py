@@ -23,12 +23,16 @@ from benchmarks import limits, reward
 from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
 
 WARM_UP_STEPS = 2
-TRAINERS = {"trl": "TRL", "age0": "Forge, age 0", "age1": "Forge, age 1"}
+TRAINERS = {"trl": "TRL", "age0": "Forge, age 0", "age1": "Forge, age 1", "vllm": "Bare vLLM"}
 _FORGE_ROW = {
     "step": "main_perf/step/total_duration_avg_s",
     "sampling": "main_perf/continuous_training/waiting_for_buffer/duration_avg_s",
     "training": "main_perf/continuous_training/train_step/duration_avg_s",
     "tokens": "policy/generate/sum_tokens_generated",
+    "generating": "policy_perf/generate/total_duration_max_s",
+    "pushing": "main_perf/continuous_training/push_weights/duration_avg_s",
+    "updating": "main_perf/continuous_training/update_weights/duration_avg_s",
+    "paused": "policy/update_weights/paused_s",
     "mfu": "rl_trainer/mfu",
     "gen_kl_error": "rl_trainer/gen_kl_error",
 }
@@ -88,7 +92,7 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
         "max_policy_age": age,
         "loss": {"beta": BETA},
         "policy": {"sampling_params": {"ignore_eos": True}},
-        "trainer": {"optimizer": {"lr": LEARNING_RATE}},
+        "trainer": {"optimizer": {"lr": LEARNING_RATE}, "compile": work.on_gpu},
         "checkpoint": {"keep": 0},
         "services": {"reward_actor": {"threads": 1}},
     }
@@ -99,9 +103,10 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
     return watched, [row | {name: row[key] for name, key in _FORGE_ROW.items()} for row in rows]
 
 
-def run_trl(name: str, folder: Path, steps: int, microbatch: int) -> tuple[Watched, list[dict]]:
-    command = [sys.executable, "-m", "benchmarks.trl_step", name, str(folder), str(steps), str(microbatch)]
-    return watch(command, WORKLOADS[name], folder / "trl.jsonl", first_line=1), _lines(folder / "trl.jsonl")
+def run_peer(key: str, name: str, folder: Path, steps: int, settings: str) -> tuple[Watched, list[dict]]:
+    module, log = {"trl": "trl_step", "vllm": "bare_vllm"}[key], folder / f"{key}.jsonl"
+    command = [sys.executable, "-m", f"benchmarks.{module}", name, str(folder), str(steps), settings]
+    return watch(command, WORKLOADS[name], log, first_line=1), _lines(log)
 
 
 def _lines(path: Path) -> list[dict]:
@@ -114,17 +119,21 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
         work.write_inputs(folder := Path(where), steps + 1)
         floor = work.floor_seconds(folder / "model")
         torch.cuda.empty_cache()
-        for key in arguments.only or TRAINERS:
+        for key in arguments.only or [key for key in TRAINERS if work.on_gpu or key != "vllm"]:
             watched, rows = (
-                run_trl(name, folder, steps, arguments.trl_microbatch or work.trl_microbatch)
-                if key == "trl"
-                else run_forge(work, folder, steps, int(key[-1]), arguments.overrides)
+                run_forge(work, folder, steps, int(key[-1]), arguments.overrides)
+                if key.startswith("age")
+                else run_peer(key, name, folder, steps, getattr(arguments, key))
             )
             if {row["tokens"] for row in rows} != {work.prompts * GROUP_SIZE * work.response_tokens}:
                 raise SystemExit(f"{TRAINERS[key]} sampled {[row['tokens'] for row in rows]} tokens in its steps")
             columns = _FORGE_ROW.keys() & rows[0].keys()
             results[TRAINERS[key]] = watched, {k: median(row[k] for row in rows[WARM_UP_STEPS:]) for k in columns}
+    report(name, floor, results, arguments.chart)
 
+
+def report(name: str, floor: float, results: dict[str, tuple[Watched, dict[str, float]]], path: str | None) -> None:
+    work, bare = WORKLOADS[name], results.pop(TRAINERS["vllm"], None)
     lengths = f"{work.prompt_tokens} + {work.response_tokens} tokens"
     title = f"{work.prompts} × {GROUP_SIZE}, {lengths}, on {limits.device_name()}"
     print(f"\n{name}: {title}. The floor is {floor:.2f} s.")
@@ -136,9 +145,17 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
             f"{watched.peak_bytes / 1e9:6.1f} GB{watched.first_step_s:10.0f} s{watched.busy:6.0%}"
             + (f"  mfu {row['mfu']:.0%}, gen_kl_error {row['gen_kl_error']:.0e}" if "mfu" in row else "")
         )
-    if arguments.chart:
+    for label, (_, row) in results.items():
+        if "paused" in row:
+            print(
+                f"{label}: the weights are served {row['pushing'] + row['updating']:.3f} s after the optimizer's step, "
+                f"with a pause of {row['paused']:.3f} s. Sampling a step takes {row['generating']:.2f} s."
+            )
+    if bare:
+        print(f"Bare vLLM samples a step in {bare[1]['generating']:.2f} s.")
+    if path:
         bars = {label: row["step"] for label, (_, row) in results.items()} | {"The floor": floor}
-        Path(arguments.chart).write_text(chart(f"Seconds a step: {title}", bars))
+        Path(path).write_text(chart(f"Seconds a step: {title}", bars))
 
 
 def chart(title: str, bars: dict[str, float]) -> str:
@@ -160,7 +177,8 @@ if __name__ == "__main__":
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--only", action="append", choices=TRAINERS)
     parser.add_argument("--steps", type=int, default=5, help="that are timed, after the warm-up")
-    parser.add_argument("--trl-microbatch", type=int, metavar="EPISODES", help="to try another than the workload's")
+    parser.add_argument("--trl", default="{}", metavar="JSON", help="other GRPOConfig settings to try")
+    parser.add_argument("--vllm", default="{}", metavar="JSON", help="other engine arguments to try on bare vLLM")
     parser.add_argument("--chart", metavar="FILE", help="draw the last workload's steps as SVG")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     given = parser.parse_args()

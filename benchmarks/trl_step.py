@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,13 @@ from benchmarks.reward import checksum
 from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
 
 
-def settings(work: Workload, folder: Path, steps: int) -> Any:
+def settings(work: Workload, folder: Path, steps: int, others: dict[str, Any]) -> Any:
     """Float32 master weights and the same compute dtype as Forge, and never a stop before the full length."""
+    microbatch = others.pop("per_device_train_batch_size", work.trl_microbatch)
     on_vllm = {
+        "use_liger_kernel": True,
+        # It takes another forward pass. Forge's loss has the sampler's log-probs without one.
+        "vllm_importance_sampling_correction": False,
         "use_vllm": True,
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": 0.25,
@@ -31,9 +34,9 @@ def settings(work: Workload, folder: Path, steps: int) -> Any:
         output_dir=str(folder / "trl"),
         max_steps=steps,
         num_generations=GROUP_SIZE,
-        per_device_train_batch_size=work.trl_microbatch,
-        gradient_accumulation_steps=work.prompts * GROUP_SIZE // work.trl_microbatch,
-        gradient_checkpointing=work.trl_recomputes,
+        per_device_train_batch_size=microbatch,
+        gradient_accumulation_steps=work.prompts * GROUP_SIZE // microbatch,
+        gradient_checkpointing=others.pop("gradient_checkpointing", False),
         max_completion_length=work.response_tokens,
         beta=BETA,
         learning_rate=LEARNING_RATE,
@@ -43,7 +46,7 @@ def settings(work: Workload, folder: Path, steps: int) -> Any:
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
-        **(on_vllm if work.on_gpu else on_cpu),
+        **(on_vllm if work.on_gpu else on_cpu) | others,
     )
 
 
@@ -79,8 +82,8 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def main(name: str, where: str, steps: str, microbatch: str) -> None:
-    folder, work = Path(where), replace(WORKLOADS[name], trl_microbatch=int(microbatch))
+def main(name: str, where: str, steps: str, others: str = "{}") -> None:
+    folder, work = Path(where), WORKLOADS[name]
     stopwatch = Stopwatch(folder / "trl.jsonl")
 
     def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -88,9 +91,8 @@ def main(name: str, where: str, steps: str, microbatch: str) -> None:
         return list(map(checksum, completions))
 
     prompts = Dataset.from_list([json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()])
-    trainer = GRPOTrainer(
-        str(folder / "model"), reward, settings(work, folder, int(steps)), train_dataset=prompts, callbacks=[stopwatch]
-    )
+    config = settings(work, folder, int(steps), json.loads(others))
+    trainer = GRPOTrainer(str(folder / "model"), reward, config, train_dataset=prompts, callbacks=[stopwatch])
     # It has the sync of the weights, generation, rewards and the reference.
     trainer._generate_and_score_completions = stopwatch.sampling(trainer._generate_and_score_completions)
     trainer.train()

@@ -1,25 +1,23 @@
 """Times each way that weights move, beside its limit from the same run.
 
-    python -m benchmarks.weight_sync [copies] [hops] [deltas] [serving]
+    python -m benchmarks.weight_sync [copies] [hops] [deltas]
 
-With no argument it runs all that this machine can: `serving` needs a GPU and vLLM.
+With no argument it runs all three. `grpo_step` times a sync within a whole run.
 """
 
 import asyncio
 import copy
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
 import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
-from benchmarks import grpo_step, limits
+from benchmarks import limits
 from benchmarks.weight_sync_hops import measure_hops, shards_of
-from benchmarks.workloads import QWEN3_1_7B, WORKLOADS
+from benchmarks.workloads import QWEN3_1_7B
 from forge.config.model import ModelSpec, find_model
 from forge.training.loading import load_model, weights_of
 from forge.weights.blocks import place
@@ -146,33 +144,13 @@ def deltas() -> None:
     print(f"  {shares} of the bytes  target under 10%: {'met' if max(sizes) < 0.1 * whole else 'MISSED'}")
 
 
-def serving() -> None:
-    """Whole runs. At age 0 the GPU does nothing else, and at age 1 requests are running when the weights come."""
-    phases = [f"main_perf/continuous_training/{phase}_weights/duration_avg_s" for phase in ("push", "update")]
-    results = []
-    for age in (0, 1):
-        with tempfile.TemporaryDirectory() as name:
-            WORKLOADS["gpu"].write_inputs(Path(name), 8)
-            _, rows = grpo_step.run_forge(WORKLOADS["gpu"], Path(name), 7, age, ["loss.beta=0", "policy.engine=vllm"])
-        rows = rows[grpo_step.WARM_UP_STEPS :]
-        served = median(sum(row[phase] for phase in phases) for row in rows)
-        paused = median(row["policy/update_weights/paused_s"] for row in rows)
-        results += [(f"age {age}, optimizer step to serving", served, 0.1), (f"age {age}, pause", paused, 0.05)]
-    print("Qwen3-1.7B's shape on vLLM")
-    for label, seconds, target in results:
-        print(f"  {label:<40}{seconds:6.3f} s  target under {target} s: {'met' if seconds < target else 'MISSED'}")
-
-
 def main(names: list[str]) -> None:
-    # `serving` goes first, while this process holds none of the GPU.
-    parts = {part.__name__: part for part in (serving, copies, hops, deltas)}
+    parts = {part.__name__: part for part in (copies, hops, deltas)}
     if unknown := set(names) - parts.keys():
         sys.exit(f"error: there is no part {min(unknown)}; choose from {', '.join(parts)}")
     print(limits.device_name())
     for name, part in parts.items():
-        if not names and name == "serving" and not (torch.cuda.is_available() and find_spec("vllm")):
-            print("Serving is not measured: it needs a GPU and vLLM")
-        elif name in names or not names:
+        if name in names or not names:
             part()
 
 

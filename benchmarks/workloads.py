@@ -51,7 +51,6 @@ class Workload:
     response_tokens: int
     trl_microbatch: int
     """Episodes in each of TRL's backward passes."""
-    trl_recomputes: bool = False
 
     @property
     def dtype(self) -> str:
@@ -88,7 +87,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, trl_microbatch=8),
-    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, trl_microbatch=16, trl_recomputes=True),
+    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, trl_microbatch=16),
+    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, trl_microbatch=4),
     "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, trl_microbatch=16),
 }

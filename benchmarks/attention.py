@@ -1,0 +1,57 @@
+"""Times attention over a group that shares its prompt, forward and backward, with Qwen3-1.7B's heads on a GPU.
+
+    python -m benchmarks.attention
+
+The trainer's way is variable-length flash attention. Flex attention is given the same spans as a block mask.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from benchmarks import limits
+from benchmarks.workloads import GROUP_SIZE, QWEN3_1_7B, WORKLOADS
+from forge.training.attention import Layer, PackedAttention
+from forge.training.packing import MicroBatch
+
+_CALLS = 20
+
+
+def compare(prompt: int, response: int) -> None:
+    batch, shape = MicroBatch().add([0] * prompt, [[0] * response] * GROUP_SIZE), QWEN3_1_7B
+    heads = shape.num_attention_heads, shape.num_key_value_heads, shape.num_key_value_heads
+    inputs = [
+        torch.randn(1, len(batch), count, shape.head_dim, device="cuda").bfloat16().transpose(1, 2).requires_grad_()
+        for count in heads
+    ]
+    upstream = torch.randn_like(inputs[0].transpose(1, 2))
+    span_of = torch.tensor([index for index, span in enumerate(batch.spans) for _ in span.tokens], device="cuda")
+
+    def visible(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & ((key < prompt) | (span_of[key] == span_of[query]))
+
+    mask = create_block_mask(visible, None, None, len(batch), len(batch))
+    packed, flex = PackedAttention(batch.spans, torch.device("cuda")), torch.compile(flex_attention, dynamic=False)
+    ways = {
+        "flash": lambda: packed(*inputs, Layer(shape.head_dim**-0.5)),
+        "flex": lambda: flex(*inputs, block_mask=mask, enable_gqa=True).transpose(1, 2),
+    }
+    torch.testing.assert_close(ways["flash"](), ways["flex"](), atol=0.03, rtol=0.03)
+    flops = 12 * shape.num_attention_heads * shape.head_dim * batch.attended_pairs()
+    for name, attend in ways.items():
+
+        def passes(attend=attend) -> None:
+            for _ in range(_CALLS):
+                torch.autograd.grad(attend(), inputs, upstream)
+
+        taken = limits.seconds(passes) / _CALLS
+        label = f"{prompt} + {GROUP_SIZE} × {response}, {name}"
+        print(f"{label:<24}{taken * 1e3:6.2f} ms {flops / taken / 1e12:5.0f} TFLOP/s")
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("error: there is no GPU")
+    print(limits.device_name())
+    for work in filter(lambda work: work.on_gpu, WORKLOADS.values()):
+        compare(work.prompt_tokens, work.response_tokens)
