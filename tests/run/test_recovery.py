@@ -2,6 +2,8 @@
 
 import os
 import signal
+import statistics
+import time
 from pathlib import Path
 
 import psutil
@@ -90,21 +92,39 @@ def test_vllm_recovers_from_the_death_of_its_actor_or_its_core_and_outlives_the_
         config, tmp_path, *PACED, "loss.beta=0", "policy.engine=vllm", "max_policy_age=0", "steps=9999"
     ) as run:
         run.wait_for_step(2)
-        before = gpu_memory_in_use()
+        own = set()
+        before = gpu_memory_of(run, own)
         run.outlive(signal.SIGKILL, "policy")
         children = psutil.Process(run.pid("policy")).children(recursive=True)
         max(children, key=lambda child: child.memory_info().rss).kill()
         wait_until(lambda: len(run.faults("restarted")) == 2, 600)
         engine = run.pid("policy")
         run.outlive(signal.SIGKILL, "trainer")
-        assert run.pid("policy") == engine and gpu_memory_in_use() <= 1.1 * before
+        after = gpu_memory_of(run, own)
+        print(f"GPU memory: {before / 1e6:.0f} MB before, {after / 1e6:.0f} MB after")
+        # The CUDA context of one process that stayed would be more.
+        assert run.pid("policy") == engine and after <= before + 300e6
         run.process.terminate()
         run.finish(128 + signal.SIGTERM)
     assert all(row["rl_trainer/gen_kl_error"] < 2e-3 for row in run.metrics()[1:])
 
 
-def gpu_memory_in_use():
-    return sum(torch.cuda.device_memory_used(index) for index in range(torch.cuda.device_count()))
+def gpu_memory_of(run, own):
+    """All that no other program holds, so what the dead left counts too. `own` collects the run's processes."""
+    own.update(run.pids(), (child.pid for child in psutil.Process(run.process.pid).children(recursive=True)))
+    if not torch.cuda.device_count():
+        return 0
+    import pynvml
+
+    def sample():
+        time.sleep(0.2)
+        cards = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+        users = [user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+        used = sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
+        return used - sum(user.usedGpuMemory for user in users if user.pid not in own)
+
+    pynvml.nvmlInit()
+    return statistics.median(sample() for _ in range(15))
 
 
 def test_past_the_cap_the_run_saves_and_fails_with_the_first_cause(config, tmp_path):
