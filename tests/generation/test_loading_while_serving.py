@@ -2,8 +2,13 @@
 
 import asyncio
 
+import psutil
+import pytest
+
+from forge.errors import BrokenReplica
 from forge.generation import torch_engine
 from forge.generation.engine import Request
+from forge.training.loading import weights_of
 from tests.generation.serving import Serving, assert_drawn_from
 
 
@@ -29,3 +34,23 @@ def test_a_request_that_arrives_during_a_load_is_served_by_the_new_weights(model
         episodes = serving.run(asyncio.wait_for(answers[0], 60))
     assert_drawn_from(model, request, episodes)
     assert set(episodes[0].policy_versions) == {serving.version}
+
+
+@pytest.mark.vllm
+@pytest.mark.actors
+def test_a_core_that_dies_during_a_load_fails_the_load_and_the_requests(model_folder):
+    async def die_during_a_load(model):
+        (core,) = (
+            psutil.Process(own.pid) for own in serving.engine._llm.engine_core.resources.engine_manager.processes
+        )
+        family = [core, *core.children(recursive=True)]
+        core.suspend()
+        calls = [asyncio.ensure_future(serving.send(weights_of(model))), serving.engine.generate(Request((1,), 1, 2))]
+        await asyncio.sleep(1)
+        for process in family:
+            process.kill()
+        return await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30)
+
+    with Serving("vllm", model_folder()) as serving:
+        errors = serving.run(die_during_a_load(serving.serve()))
+    assert list(map(type, errors)) == [BrokenReplica] * 2

@@ -26,6 +26,7 @@ from forge.rl.types import Episode
 from forge.weights.manifest import Manifest
 
 T = TypeVar("T")
+_LOOK_S = 0.5
 
 
 class VllmEngine:
@@ -84,12 +85,19 @@ class VllmEngine:
 
     async def _while_alive(self, work: Awaitable[T]) -> T:
         """vLLM's core and workers are processes of their own, so this one outlives them."""
+        task = asyncio.ensure_future(work)
         try:
-            return await work
+            # vLLM fails its requests when the core dies, but leaves other calls to it waiting for ever.
+            while not (await asyncio.wait([task], timeout=_LOOK_S))[0]:
+                if self._llm.errored:
+                    raise self._llm.dead_error
+            return task.result()
         except Exception as error:
             if self._llm.errored:
                 raise BrokenReplica(f"vLLM's engine has died: {error}") from error
             raise
+        finally:
+            task.cancel()
 
     async def _generate(self, request: Request) -> list[Episode]:
         parameters = SamplingParams(
