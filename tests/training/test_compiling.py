@@ -24,14 +24,17 @@ def graphs():
 
 
 def with_counts_of_graphs(world, folder):
-    trainer, counts = Trainer(tiny.config(*SETTINGS, COMPILE), tiny.spec(folder), world), []
+    # On a CPU, torch sums thousands of tokens with other code than hundreds.
+    settings = (COMPILE, "trainer.max_tokens_per_microbatch=512")
+    trainer = Trainer(tiny.config(*SETTINGS, *settings), tiny.spec(folder), world)
+    counts = [graphs()]
     for groups in (tiny.groups(), [tiny.group(31, [9, 4])], [tiny.group(90, [70] * 3)]):
         trainer.backward(groups)
         counts.append(graphs())
-    return gradients(world, folder, tiny.groups(), COMPILE), counts
+    return gradients(world, folder, tiny.groups(), *settings), counts
 
 
-def test_gradients_equal_a_padded_reference_and_new_lengths_compile_nothing(model_folder):
+def test_gradients_equal_a_padded_reference_and_no_step_compiles_anything(model_folder):
     ((actual, counts),) = on_ranks(1, with_counts_of_graphs, folder := model_folder("qwen3"))
     plain.assert_same_tensors(actual, expected_gradients(folder, tiny.groups()))
     assert counts[0] == counts[-1] > 0

@@ -98,7 +98,8 @@ class CausalLM(nn.Module):
 
     def predictors(self, microbatch: MicroBatch, attend: Attention | None = None) -> Tensor:
         """[targets, hidden]: the states from which the head predicts each target."""
-        ids = self._tensor(microbatch.input_ids)[None]
+        # Both now, since a copy to the device after the forward pass would wait for it.
+        ids, places = self._tensor(microbatch.input_ids)[None], self._tensor(microbatch.predictors)
         if self.packs:
             attend = attend or PackedAttention(microbatch.spans, self.device)
             hidden = self.hidden(ids, position_ids=self._tensor(microbatch.positions)[None], forge_attention=attend)
@@ -106,7 +107,7 @@ class CausalLM(nn.Module):
             hidden = self.hidden(ids)
         else:
             raise ValueError("this model takes one sequence a forward pass")
-        return hidden[0].index_select(0, self._tensor(microbatch.predictors))
+        return hidden[0].index_select(0, places)
 
     def hidden(self, input_ids: Tensor, **arguments: Any) -> Tensor:
         """[batch, tokens, hidden]: the head's input. The model's own pass is left no tokens to project."""

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from forge.moe.layers import holds_experts
+from forge.moe.layers import expert_layer, holds_experts
 from forge.training.causal_lm import CausalLM
 from forge.training.loading import blocks_of
+from forge.training.packing import MicroBatch
 
 # Kinds of layer, with and without gradients or adapters, and for one token: past this torch would stop compiling.
 _VARIANTS = 64
@@ -26,4 +27,19 @@ def compile_model(lm: CausalLM) -> None:
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    # That fusion depends on the number of tokens, and would have each block compiled again at its thresholds.
+    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
+
+
+def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
+    """Compile now, while other roles start, in a pass that leaves no gradient. `settings` are the rest of `lm`'s."""
+    # Kernels are tuned for the first pass's size, and sizes that are equal in it are taken to be so always.
+    length = min(max_tokens // 2, 509)
+    ids = [index % lm.model.get_output_embeddings().out_features for index in range(length)]
+    responses = max(1, min(budget, 4096) // length - 1) if lm.packs else 1
+    logprobs, _ = lm(MicroBatch().add(ids, [ids] * responses), *settings)
+    if logprobs.requires_grad:
+        logprobs.sum().backward()
+        lm.zero_grad()
+    for layer in filter(None, map(expert_layer, lm.modules())):
+        layer.take_load()

@@ -6,6 +6,7 @@ from forge.config.model import ModelSpec
 from forge.config.schema import Config
 from forge.observability import Tracer
 from forge.rl.types import Group
+from forge.training.compiling import warm_up
 from forge.training.packing import episodes_of
 from forge.training.parallel import check_exchanges, load_sharded, own_microbatches
 from forge.training.world import World
@@ -16,6 +17,9 @@ class Reference:
         self._config = config
         self._world = world
         self._lm = load_sharded(spec, config.trainer, world, trained=False)
+        if config.trainer.compile:
+            budget, temperature = config.trainer.max_tokens_per_microbatch, config.policy.sampling_params.temperature
+            torch.no_grad()(warm_up)(self._lm, spec.max_tokens, budget, temperature)
 
     @torch.no_grad()
     def score(self, group: Group) -> Group:

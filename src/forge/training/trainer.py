@@ -17,6 +17,7 @@ from forge.moe.replay import RouterReplay
 from forge.observability import Reduce, Tracer, notice, record_metric
 from forge.rl.types import Batch, Group, Share
 from forge.training import checkpoint, lora, outputs, parallel
+from forge.training.compiling import warm_up
 from forge.training.dealing import deal
 from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.loading import weights_of
@@ -50,6 +51,9 @@ class Trainer:
         self._optimizer = Optimizer(self.lm, config.trainer.optimizer, config.steps, world)
         self._matmul_rate = matmul_rate(world.device, getattr(torch, spec.dtype))
         self.skipped_in_a_row = 0
+        if config.trainer.compile:
+            budget = config.trainer.max_tokens_per_microbatch
+            warm_up(self.lm, spec.max_tokens, budget, objective.temperature, objective.entropy_gradient)
 
     def train_step(self, batch: Batch | Share) -> None:
         began = time.perf_counter()
