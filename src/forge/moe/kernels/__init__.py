@@ -17,3 +17,12 @@ def why_unavailable(device: torch.device) -> str | None:
     if device.type != "cuda" and not interpreted():
         return "it runs on GPUs, and this role has none"
     return None
+
+
+# Triton's own two take microseconds on the host, which a dispatch has too few of.
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()

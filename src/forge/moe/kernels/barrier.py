@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forge.moe.kernels import interpreted
+from forge.moe.kernels import interpreted, next_power_of_2
 from forge.moe.kernels.rows import ALIGNMENT
 
 # A flag holds the number of the meeting, and below it a value for the peers.
@@ -38,7 +38,7 @@ class Barrier:
         if value >> _VALUE_BITS:
             raise ValueError(f"a barrier carries values below 2**{_VALUE_BITS}, not {value}")
         ranks = len(self._shifts)
-        sizes = (ranks, triton.next_power_of_2(ranks), ALIGNMENT // 8, _VALUE_BITS)
+        sizes = (ranks, next_power_of_2(ranks), ALIGNMENT // 8, _VALUE_BITS)
         state = (self._flags, self._shifts, self._meetings, self._values)
         _meet[(1,)](*state, value, self._rank, self._timeout_ns, *sizes, num_warps=1)
 

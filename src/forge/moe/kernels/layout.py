@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forge.moe.kernels import cdiv, next_power_of_2
+
 # One pair for each thread. The sums below run down axis 0, which keeps them within a thread and in few registers.
 _CHUNK = 128
 
@@ -18,9 +20,9 @@ def sort_by_expert(experts: Tensor, weights: Tensor, own: range) -> tuple[Tensor
     positions, by_row = experts.new_empty(experts.shape, dtype=torch.int32), weights.new_empty(pairs)
     if not pairs:
         return positions, by_row, experts.new_zeros(len(own), dtype=torch.int64)
-    chunks = triton.cdiv(pairs, _CHUNK)
+    chunks = cdiv(pairs, _CHUNK)
     tallies, counts = positions.new_empty(len(own) * chunks), experts.new_empty(len(own), dtype=torch.int64)
-    experts, sizes = experts.contiguous(), (pairs, own.start, len(own), triton.next_power_of_2(len(own)), _CHUNK)
+    experts, sizes = experts.contiguous(), (pairs, own.start, len(own), next_power_of_2(len(own)), _CHUNK)
     _tally[(chunks,)](experts, tallies, *sizes)
     ends = tallies.cumsum(0, dtype=torch.int32)
     _place[(chunks,)](experts, weights.contiguous(), ends, positions, by_row, counts, *sizes)

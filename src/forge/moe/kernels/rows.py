@@ -9,17 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forge.moe.kernels import cdiv, next_power_of_2
+
 ALIGNMENT = 256
 FP8_GROUP = 128
 
-# Elements for each program: 16 bytes of bfloat16 for each of its 128 threads.
-_TILE = 1024
+# Elements for each program: twice 16 bytes of bfloat16 for each of its 128 threads.
+_TILE = 2048
 
 
 def tiling(rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
     """The grid and the constants of a kernel that covers [rows, width] in tiles. Narrow rows share a tile."""
-    columns = min(triton.next_power_of_2(width), _TILE)
-    grid = (triton.cdiv(rows, _TILE // columns), triton.cdiv(width, columns))
+    columns = min(next_power_of_2(width), _TILE)
+    grid = (cdiv(rows, _TILE // columns), cdiv(width, columns))
     return grid, {"WIDTH": width, "ROWS": _TILE // columns, "COLUMNS": columns}
 
 
@@ -50,14 +52,14 @@ def gather(
 
 def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The rows as bytes of FP8 (e4m3), and a float32 scale for each `FP8_GROUP` channels."""
-    groups = triton.cdiv(rows.shape[1], FP8_GROUP)
+    groups = cdiv(rows.shape[1], FP8_GROUP)
     codes, scales = (
         rows.new_empty(rows.shape, dtype=torch.uint8),
         rows.new_empty(len(rows), groups, dtype=torch.float32),
     )
     if len(rows):
         tile = _TILE // FP8_GROUP
-        grid = (triton.cdiv(len(rows), tile), groups)
+        grid = (cdiv(len(rows), tile), groups)
         _quantize[grid](rows.contiguous(), codes, scales, len(rows), rows.shape[1], groups, tile, FP8_GROUP)
     return codes, scales
 
