@@ -22,7 +22,7 @@ from forge.weights.buckets import Shard
 @torch.no_grad()
 def own_shards(model: nn.Module, world: World, spec: ModelSpec, config: LoraConfig) -> list[Shard]:
     """This rank's part of a version, with parameters to be sent in the dtype that the roles compute in."""
-    adapters, dtype = lora.adapters_of(model), getattr(torch, spec.dtype)
+    adapters, dtype = lora.adapters_of(model) if config.rank else {}, getattr(torch, spec.dtype)
     # Experts' adapters are sharded as the experts are, but a linear layer's rows need all of its A.
     linear = _whole(model, world, {n: t for n, t in adapters.items() if t.ndim == 2 and not spec.synced_adapter})
     shards = []

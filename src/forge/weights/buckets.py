@@ -83,8 +83,10 @@ class Reader:
     def blocks(self, manifest: Manifest) -> dict[str, list[Block]]:
         """Check the whole version, and give each tensor's blocks: views that are valid until it is released."""
         plan = self._plan(manifest)
-        for bucket, memory in zip(manifest.buckets, plan.memories, strict=True):
-            if not holds(memory, manifest.publication):
+        # All in one wait for the device, which may be another process's for milliseconds at a time.
+        stamps = torch.cat([memory[:8] for memory in plan.memories]).cpu().split(8) if plan.memories else ()
+        for bucket, own in zip(manifest.buckets, stamps, strict=True):
+            if not holds(own, manifest.publication):
                 raise WeightsError(f"{bucket} no longer holds version {manifest.version}")
         return plan.blocks
 
