@@ -18,15 +18,15 @@ TOLERANCE = 0.2 if ON_GPU else 1e-4
 
 
 class Serving:
-    def __init__(self, name, folder, tensor_parallel=1, router_replay=False, adapter=None, **policy):
-        self.folder = folder
+    def __init__(self, name, folder, tensor_parallel=1, router_replay=False, adapter=None, dtype=DTYPE, **policy):
+        self.folder, self._dtype = folder, getattr(torch, dtype)
         self._runner = asyncio.Runner()
         self.channel = SharedMemoryChannel(ON_GPU)
         self._versions = count()
 
         async def start():
             engine = EngineSpec(name, tensor_parallel, gpu_sharers=8, router_replay=router_replay)
-            return engine.start(tiny.spec(folder, DTYPE, synced_adapter=adapter), PolicyConfig(**policy))
+            return engine.start(tiny.spec(folder, dtype, synced_adapter=adapter), PolicyConfig(**policy))
 
         self.engine = self.run(start())
 
@@ -48,7 +48,7 @@ class Serving:
 
     async def send(self, weights):
         """Publish named tensors as the next version, load it, and return its number."""
-        version, dtype = next(self._versions), getattr(torch, DTYPE)
+        version, dtype = next(self._versions), self._dtype
         shards = [
             Shard(name, t.detach(), (0,) * t.ndim, tuple(t.shape), dtype if t.is_floating_point() else t.dtype)
             for name, t in weights.items()
@@ -65,13 +65,13 @@ class Serving:
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
-                parameter.copy_(parameter.to(getattr(torch, DTYPE)))
+                parameter.copy_(parameter.to(self._dtype))
         self.version = self.run(self.send(weights_of(model)))
         return model
 
 
-def assert_drawn_from(model, request, episodes):
+def assert_drawn_from(model, request, episodes, tolerance=TOLERANCE):
     assert len(episodes) == request.samples
     for episode in episodes:
         expected = plain.logprobs(model, request.prompt_ids, episode.token_ids, request.temperature or 1)
-        torch.testing.assert_close(torch.tensor(episode.logprobs), expected, atol=TOLERANCE, rtol=0)
+        torch.testing.assert_close(torch.tensor(episode.logprobs), expected, atol=tolerance, rtol=0)

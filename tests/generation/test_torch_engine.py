@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -37,11 +39,14 @@ def test_a_waiting_group_joins_as_soon_as_there_is_room(model_folder):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gemma2", "qwen3_moe"])
-def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(model_folder, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [*product(["qwen3", "mistral", "gemma2"], ["float32", "bfloat16"]), ("qwen3_moe", "bfloat16")],
+)
+def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(model_folder, architecture, dtype):
     requests = [Request((1, 9, 20)[: 1 + n % 3], 1 + n, 10 + 9 * n, seed=100 * n) for n in range(6)]
     requests.append(Request(tuple(range(7, 57)) * 2, 2, 120))
-    with Serving("torch", model_folder(architecture), max_batch_size=11) as serving:
+    with Serving("torch", model_folder(architecture), dtype=dtype, max_batch_size=11) as serving:
         shapes = watch_inputs(serving)
         for seed in (0, 1):
             model = serving.serve(seed)
@@ -49,7 +54,8 @@ def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(m
             for request, episodes in zip(requests, serving.generate(*requests), strict=True):
                 for episode in episodes:
                     expected = plain.logprobs(model, request.prompt_ids, episode.token_ids, 1)
-                    assert (torch.tensor(episode.logprobs) - expected).abs().mean() < 0.05
+                    errors = (torch.tensor(episode.logprobs) - expected).abs()
+                    assert errors.max() < 1e-4 if dtype == "float32" else errors.mean() < 0.05
     assert len(shapes) < 20  # Of more than 120 steps, Python ran only the prefills and the new sizes.
 
 
@@ -71,10 +77,11 @@ def test_a_few_sizes_of_graph_serve_every_count():
 @pytest.mark.parametrize("architecture", tiny.UNPACKABLE)
 def test_a_model_with_its_own_cache_stops_each_sample_apart(model_folder, architecture):
     request = Request((1, 8, 9), 8, 20, temperature=1.5, stop_ids=frozenset(range(10, 16)))
-    with Serving("torch", model_folder(architecture)) as serving:
+    # In bfloat16 a near tie can send a token to another expert.
+    with Serving("torch", model_folder(architecture), dtype="float32") as serving:
         model = serving.serve()
         (episodes,) = serving.generate(request)
-    assert_drawn_from(model, request, episodes)
+    assert_drawn_from(model, request, episodes, tolerance=1e-4)
     assert len({len(episode.token_ids) for episode in episodes}) > 2
     assert all(not request.stop_ids & set(episode.token_ids[:-1]) for episode in episodes)
 

@@ -32,14 +32,15 @@ class KVCache:
     def prefill(self, spans: Sequence[Span], prompts: Sequence[Span], rows: Sequence[range]) -> Attention:
         """Attends over packed `spans`, and copies the keys and values of each of `prompts` into all of its rows."""
         packed, calls = PackedAttention(spans, self._device), count()
-        places = [torch.tensor([*prompt.prefix, *prompt.tokens], device=self._device) for prompt in prompts]
+        places = torch.tensor([i for prompt in prompts for i in (*prompt.prefix, *prompt.tokens)], device=self._device)
+        lengths = [len(prompt.prefix) + len(prompt.tokens) for prompt in prompts]
 
         def attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
             for new in (key, value):
                 if (index := next(calls)) == len(self._tensors):
                     self._tensors.append(self._allocate(new))
-                for prompt, own in zip(places, rows, strict=True):
-                    self._tensors[index][own.start : own.stop, :, : len(prompt)] = new.index_select(2, prompt)
+                for prompt, own in zip(new.index_select(2, places).split(lengths, 2), rows, strict=True):
+                    self._tensors[index][own.start : own.stop, :, : prompt.shape[2]] = prompt
             return packed(query, key, value, layer)
 
         return attention
@@ -47,17 +48,19 @@ class KVCache:
     def decode(self, positions: Tensor, longest: int) -> Attention:
         """Attends from one new token in each of the first rows, at `positions`, all below `longest`."""
         rows, tensors = torch.arange(len(positions), device=self._device), iter(self._tensors)
-        masks: dict[int | None, Tensor] = {}
+        masks: dict[tuple[int | None, bool], Tensor] = {}
 
         def attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
             keys, values = next(tensors), next(tensors)
             keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0], value[:, :, 0]
-            if layer.window not in masks:
-                masks[layer.window] = visible_keys(positions, longest, layer.window)[:, None, None]
+            if (kind := (layer.window, layer.plain)) not in masks:
+                visible = visible_keys(positions, longest, layer.window)[:, None, None]
+                # As 0 and -inf, which torch would otherwise make of it in every layer.
+                masks[kind] = visible.to(query.dtype).log() if layer.plain else visible
             # The query heads that share a key head become its queries, so the cache is read once.
             folded = query.reshape(len(rows), key.shape[1], -1, query.shape[-1])
             keys, values = keys[: len(rows), :, :longest], values[: len(rows), :, :longest]
-            output = attend(folded, keys, values, masks[layer.window], layer)
+            output = attend(folded, keys, values, masks[kind], layer)
             return output.reshape(len(rows), 1, query.shape[1], -1)
 
         return attention

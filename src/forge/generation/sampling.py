@@ -1,5 +1,6 @@
 """Draws tokens for the embedded engine, each sample from its own seed."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,10 +61,12 @@ def extend(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
     """Add a token to each sample, from its row of the float32 [samples, vocabulary] `logits`."""
 
     def column(values: list[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=logits.device)[:, None]
+        # A blocking copy would keep the host from queueing the rest while the model still runs.
+        return torch.tensor(values, dtype=dtype)[:, None].to(logits.device, non_blocking=True)
 
     requests = [sample.request for sample in samples]
-    logits = logits / column([request.temperature or 1 for request in requests])
+    if any(request.temperature not in (0, 1) for request in requests):
+        logits = logits / column([request.temperature or 1 for request in requests])
     if any(request.top_k or request.top_p < 1 for request in requests):
         top_k = column([request.top_k or logits.shape[1] for request in requests], torch.int64)
         logits = _truncate(logits, top_k, column([r.top_p if r.top_p < 1 else torch.inf for r in requests]))
@@ -76,10 +79,10 @@ def extend(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
     if any(greedy := [request.temperature == 0 for request in requests]):
         tokens = torch.where(column([*greedy], torch.bool), logits.argmax(-1, keepdim=True), tokens)
 
-    chosen = logprobs.gather(1, tokens)[:, 0]
-    if not chosen.isfinite().all():
+    chosen = logprobs.gather(1, tokens)[:, 0].tolist()
+    if not all(map(math.isfinite, chosen)):
         raise FloatingPointError(f"version {version} of the weights gives logits that are not finite")
-    for sample, token, logprob in zip(samples, tokens[:, 0].tolist(), chosen.tolist(), strict=True):
+    for sample, token, logprob in zip(samples, tokens[:, 0].tolist(), chosen, strict=True):
         sample.token_ids.append(token)
         sample.logprobs.append(logprob)
         sample.versions.append(version)

@@ -31,6 +31,11 @@ class Layer:
     sinks: Tensor | None = None
     """[heads] logits that take part in the softmax and add no value."""
 
+    @property
+    def plain(self) -> bool:
+        """Whether torch's own kernels compute its softmax."""
+        return self.softcap is None and self.sinks is None
+
 
 class Attention(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -38,8 +43,11 @@ class Attention(Protocol):
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, layer: Layer) -> Tensor:
-    """Attention in [batch, heads, tokens, dim]; `visible` broadcasts to [batch, heads, queries, keys]."""
-    if layer.softcap is None and layer.sinks is None:
+    """Attention in [batch, heads, tokens, dim]; `visible` broadcasts to [batch, heads, queries, keys].
+
+    For a plain layer it may also be what is added to the scores.
+    """
+    if layer.plain:
         return F.scaled_dot_product_attention(
             query, key, value, visible, scale=layer.scale, enable_gqa=query.shape[1] != key.shape[1]
         )
@@ -107,8 +115,7 @@ def _flash_serves(query: Tensor, value: Tensor, layer: Layer) -> bool:
     return (
         query.is_cuda
         and query.dtype == torch.bfloat16
-        and layer.softcap is None
-        and layer.sinks is None
+        and layer.plain
         and query.shape[-1] % 8 == 0
         and value.shape[-1] <= query.shape[-1] <= 256
         and torch.cuda.get_device_capability() >= (8, 0)
