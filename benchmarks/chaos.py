@@ -18,9 +18,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
-from benchmarks.chaos_faults import KINDS, PATIENCE_S, Fault, Saboteur, draw, events, noticed
+from benchmarks.chaos_faults import KINDS, PATIENCE_S, Fault, Saboteur, draw, noticed
 from benchmarks.chaos_traps import FOLDER_VARIABLE
-from tests.run.command import SAMPLE_REWARDS, Command, read_lines, tiny_config
+from tests.run.command import SAMPLE_REWARDS, Command, read_faults, read_lines, tiny_config
 
 ROLES = ("policy", "ref_model", "reward_actor", "dataset", "replay_buffer", "storage_volume", "trainer")
 STEPS_PER_FAULT = 3
@@ -164,7 +164,7 @@ def main() -> None:
     outcomes = [outcome for name, run in runs.items() if name not in failures for outcome in run.result()]
     print("", *table(outcomes), "", sep="\n")
     print(f"{len(outcomes)} faults, by moment: {dict(Counter(outcome.fault.moment for outcome in outcomes))}")
-    failed = sum(event["kind"] == "failed" for name in runs for event in events(root / name / "run"))
+    failed = sum(event["kind"] == "failed" for name in runs for event in read_faults(root / name / "run"))
     print(f"{failed} replicas failed. Load average {os.getloadavg()[2]:.1f} on {os.cpu_count()} cores")
     for name in runs:
         print(f"{name}: {failures.get(name, 'passed')}")

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import chaos_traps
 from tests.processes import alive
-from tests.run.command import Command, read_lines
+from tests.run.command import Command, read_faults
 
 KINDS = ("SIGKILL", "SIGSTOP", "exception")
 # They restart without loading torch, so they are drawn twice as often.
@@ -146,7 +146,7 @@ class Saboteur:
         return self._run.status()["step"]
 
     def _all_serve(self) -> bool:
-        latest = {(e["role"], e["replica"]): e["kind"] for e in events(self._run.folder) if e["kind"] != "retried"}
+        latest = {(e["role"], e["replica"]): e["kind"] for e in read_faults(self._run.folder) if e["kind"] != "retried"}
         # A roll-back replaces the volumes without a word, and no step finishes without them.
         return all(kind == "restarted" for (role, _), kind in latest.items() if role != "storage_volume")
 
@@ -160,14 +160,10 @@ class Saboteur:
             time.sleep(0.05)
 
 
-def events(folder: Path) -> list[dict]:
-    return read_lines(path) if (path := folder / "faults.jsonl").exists() else []
-
-
 def noticed(folder: Path, hit: Hit) -> float | None:
     """When the run first wrote the fault down."""
     raised = hit.fault.kind == "exception"
-    for event in events(folder):
+    for event in read_faults(folder):
         own = event["kind"] == "failed" and event["role"] == hit.fault.role
         if event["time"] >= hit.time and (own or (raised and event["kind"] == "retried")):
             return event["time"]

@@ -19,6 +19,12 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def read_faults(folder):
+    """Of a run that may be live, and half-way through a line."""
+    path = folder / "faults.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
 def tiny_config(folder, model):
     """Five rows, one of them twice, so that a run passes several epochs."""
     prompts = ["w7 w8", "w9", "w10 w11 w12 w13", "w9", "w14 w15 w16"]
@@ -94,8 +100,7 @@ class Command:
         return found[role, rank, replica]
 
     def faults(self, kind):
-        path = self.folder / "faults.jsonl"
-        return [event for event in (read_lines(path) if path.exists() else ()) if event["kind"] == kind]
+        return [event for event in read_faults(self.folder) if event["kind"] == kind]
 
     def outlive(self, number, role, rank=0, replica=0):
         """Send a signal to one process, and wait until its replica is back and has served two more steps."""
