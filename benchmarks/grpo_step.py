@@ -8,6 +8,7 @@ By default it runs the workloads for this machine's device. Overrides go to Forg
 import argparse
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -24,6 +25,8 @@ from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Wor
 
 WARM_UP_STEPS = 2
 TRAINERS = {"trl": "TRL", "age0": "Forge, age 0", "age1": "Forge, age 1", "vllm": "Bare vLLM"}
+# Two groups a pass: with one, the GPU waits for Python.
+_ON_A_GPU = {"compile": True, "max_tokens_per_microbatch": 8704}
 _FORGE_ROW = {
     "step": "main_perf/step/total_duration_avg_s",
     "sampling": "main_perf/continuous_training/waiting_for_buffer/duration_avg_s",
@@ -47,8 +50,8 @@ class Watched:
     """The share of the cores' time that was not idle, from the first step's end to the last's."""
 
 
-def watch(command: list[str], work: Workload, log: Path, first_line: int) -> Watched:
-    """Run a command that adds a line to `log` for each step."""
+def watch(command: list[str], work: Workload, log: Path, first_line: int, last_line: int = 0) -> Watched:
+    """Run a command that adds a line to `log` for each step, to its end or until `last_line` is there."""
     began, peak, lines, marks = time.perf_counter(), 0, first_line - 1, []
     environment = os.environ | ({} if work.on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
     with psutil.Popen(command, stdout=sys.stderr, env=environment) as process:
@@ -56,12 +59,14 @@ def watch(command: list[str], work: Workload, log: Path, first_line: int) -> Wat
             if (written := len(log.read_bytes().splitlines()) if log.exists() else 0) > lines:
                 lines = written
                 marks.append((time.perf_counter(), psutil.cpu_times().idle))
+                if lines >= last_line > 0:
+                    process.terminate()
             if process.poll() is not None:
                 break
             # Reading the sizes takes the kernel tens of milliseconds.
             peak = max(peak, _memory(process, work.on_gpu)) if tick % 8 == 0 else peak
             time.sleep(0.1)
-    if process.returncode:
+    if process.returncode != (128 + signal.SIGTERM if last_line else 0):
         raise SystemExit(f"{' '.join(command)} has failed")
     (first, idle_first), (last, idle_last) = marks[0], marks[-1]
     return Watched(first - began, peak, 1 - (idle_last - idle_first) / (last - first) / (psutil.cpu_count() or 1))
@@ -83,8 +88,8 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
         "dataset": {"path": "prompts.jsonl"},
         "rewards": [f"{reward.__file__}:checksum"],
         "output_dir": str(output := folder / f"age{age}"),
-        # No later step's roll-outs compete with the last ones, which are left out.
-        "steps": steps + age,
+        # It is stopped, so later steps' roll-outs compete with the last ones too, and no model is written.
+        "steps": 100 * steps,
         "prompts_per_step": work.prompts,
         "group_size": GROUP_SIZE,
         "max_req_tokens": work.prompt_tokens,
@@ -92,13 +97,13 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
         "max_policy_age": age,
         "loss": {"beta": BETA},
         "policy": {"sampling_params": {"ignore_eos": True}},
-        "trainer": {"optimizer": {"lr": LEARNING_RATE}, "compile": work.on_gpu},
+        "trainer": {"optimizer": {"lr": LEARNING_RATE}, **(_ON_A_GPU if work.on_gpu else {})},
         "checkpoint": {"keep": 0},
         "services": {"reward_actor": {"threads": 1}},
     }
     (folder / "forge.yaml").write_text(json.dumps(config))
     command = [sys.executable, "-m", "apps.grpo.main", f"--config={folder / 'forge.yaml'}", *overrides]
-    watched = watch(command, work, output / "metrics.jsonl", first_line=2)
+    watched = watch(command, work, output / "metrics.jsonl", first_line=2, last_line=1 + steps)
     rows = _lines(output / "metrics.jsonl")[1 : steps + 1]
     return watched, [row | {name: row[key] for name, key in _FORGE_ROW.items()} for row in rows]
 
@@ -129,6 +134,7 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
                 raise SystemExit(f"{TRAINERS[key]} sampled {[row['tokens'] for row in rows]} tokens in its steps")
             columns = _FORGE_ROW.keys() & rows[0].keys()
             results[TRAINERS[key]] = watched, {k: median(row[k] for row in rows[WARM_UP_STEPS:]) for k in columns}
+            print(f"{TRAINERS[key]}: {results[TRAINERS[key]]}", file=sys.stderr)
     report(name, floor, results, arguments.chart)
 
 
