@@ -1,0 +1,57 @@
+"""Runs in vLLM's core, where it holds each sample's log-probs until the sample ends.
+
+vLLM sends three arrays with every token's, which takes its processes longer than a GPU takes to draw the token.
+Here they travel once, as the text of the last output's `stop_reason`, which Forge has no other use for.
+"""
+
+import base64
+from array import array
+from collections import defaultdict
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+
+class _HoldsLogprobs:
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._held: defaultdict[str, array[float]] = defaultdict(lambda: array("f"))
+
+    def update_from_output(self, scheduled: Any, step: Any) -> Any:
+        lists, step.logprobs = step.logprobs, None
+        by_client = super().update_from_output(scheduled, step)  # type: ignore[misc]
+        # Each row starts with the token that was drawn. Only speculative decoding gives a sample several rows.
+        ids, logprobs = (rows[:, 0].tolist() for rows in lists[:2]) if lists else ([], [])
+        starts = lists.cu_num_generated_tokens if lists else None
+        for output in (output for message in by_client.values() for output in message.outputs):
+            if drawn := output.new_token_ids:
+                index = step.req_id_to_index[output.request_id]
+                start = index if starts is None else starts[index]
+                if ids[start : start + len(drawn)] != drawn:
+                    raise RuntimeError("vLLM's log-probs are not those of the tokens that it drew")
+                self._held[output.request_id].extend(logprobs[start : start + len(drawn)])
+            if output.finished:
+                output.stop_reason = base64.b64encode(self._held.pop(output.request_id, b"")).decode()
+        return by_client
+
+
+class _InTurn(_HoldsLogprobs, Scheduler):
+    pass
+
+
+class _Ahead(_HoldsLogprobs, AsyncScheduler):
+    pass
+
+
+def scheduler(vllm_config: Any, **arguments: Any) -> Any:
+    """The kind that vLLM would have chosen."""
+    kind = _Ahead if vllm_config.scheduler_config.async_scheduling else _InTurn
+    return kind(vllm_config=vllm_config, **arguments)
+
+
+def logprobs_of(completion: Any) -> tuple[float, ...]:
+    logprobs = tuple(array("f", base64.b64decode(completion.stop_reason)))
+    if len(logprobs) != len(completion.token_ids):
+        raise RuntimeError(f"vLLM gave {len(logprobs)} log-probs for {len(completion.token_ids)} tokens")
+    return logprobs
