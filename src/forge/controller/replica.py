@@ -93,9 +93,9 @@ class Replica:
         pids: set[int] = set()
         while self.healthy and all(map(psutil.pid_exists, pids)):
             pids.update([info.pid for info in self.processes] or newborn(self.name))
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.2)
         if self.healthy:
-            await asyncio.sleep(2)  # Monarch's report is the better one, as it has the signal.
+            await asyncio.sleep(1.4)  # Monarch's report is the better one, as it has the signal.
             self.fail("its process has ended")
 
     async def probe(self) -> None:
