@@ -14,8 +14,9 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import psutil
 import torch
@@ -25,8 +26,8 @@ from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Wor
 
 WARM_UP_STEPS = 2
 TRAINERS = {"trl": "TRL", "age0": "Forge, age 0", "age1": "Forge, age 1", "vllm": "Bare vLLM"}
-# Two groups a pass: with one, the GPU waits for Python.
-_ON_A_GPU = {"compile": True, "max_tokens_per_microbatch": 8704}
+# Four groups a pass, which take 72 GB: with fewer, the GPU waits for Python. On an 80 GB card, override it with 8192.
+_ON_A_GPU = {"compile": True, "max_tokens_per_microbatch": 17408}
 _FORGE_ROW = {
     "step": "main_perf/step/total_duration_avg_s",
     "sampling": "main_perf/continuous_training/waiting_for_buffer/duration_avg_s",
@@ -118,6 +119,11 @@ def _lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def typical(values: list[float]) -> float:
+    """The median over pairs of neighbouring steps, as at age 1 long and short steps can take turns."""
+    return median(map(fmean, pairwise(values))) if len(values) > 1 else values[0]
+
+
 def compare(name: str, arguments: argparse.Namespace) -> None:
     work, steps, results = WORKLOADS[name], WARM_UP_STEPS + arguments.steps, {}
     with tempfile.TemporaryDirectory() as where:
@@ -132,8 +138,8 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
             )
             if {row["tokens"] for row in rows} != {work.prompts * GROUP_SIZE * work.response_tokens}:
                 raise SystemExit(f"{TRAINERS[key]} sampled {[row['tokens'] for row in rows]} tokens in its steps")
-            columns = _FORGE_ROW.keys() & rows[0].keys()
-            results[TRAINERS[key]] = watched, {k: median(row[k] for row in rows[WARM_UP_STEPS:]) for k in columns}
+            columns, timed = _FORGE_ROW.keys() & rows[0].keys(), rows[WARM_UP_STEPS:]
+            results[TRAINERS[key]] = watched, {k: typical([row[k] for row in timed]) for k in columns}
             print(f"{TRAINERS[key]}: {results[TRAINERS[key]]}", file=sys.stderr)
     report(name, floor, results, arguments.chart)
 
@@ -182,7 +188,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--only", action="append", choices=TRAINERS)
-    parser.add_argument("--steps", type=int, default=5, help="that are timed, after the warm-up")
+    parser.add_argument("--steps", type=int, default=4, help="that are timed, after the warm-up")
     parser.add_argument("--trl", default="{}", metavar="JSON", help="other GRPOConfig settings to try")
     parser.add_argument("--vllm", default="{}", metavar="JSON", help="other engine arguments to try on bare vLLM")
     parser.add_argument("--chart", metavar="FILE", help="draw the last workload's steps as SVG")

@@ -27,7 +27,7 @@ def settings(work: Workload, folder: Path, steps: int, others: dict[str, Any]) -
         "vllm_mode": "colocate",
         "vllm_gpu_memory_utilization": 0.25,
         "vllm_max_model_length": work.prompt_tokens + work.response_tokens,
-        "generation_kwargs": {"ignore_eos": True},
+        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []},
     }
     on_cpu = {"use_cpu": True, "generation_kwargs": {"min_new_tokens": work.response_tokens}}
     return GRPOConfig(
