@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 
@@ -147,6 +147,16 @@ def test_a_checkpoint_alone_is_enough_to_go_on():
     Path("copy").mkdir()
     Path("run/checkpoints").rename("copy/checkpoints")
     assert json.loads((claim("output_dir=copy").path / "status.json").read_text())["state"] == "starting"
+
+
+def test_episodes_read_back_with_any_text_and_every_digit():
+    group = tiny.groups()[0]
+    odd = replace(group.episodes[0], token_ids=(5, 6), logprobs=(-1 / 3, -1e-45), policy_versions=(0, 1))
+    odd = replace(odd, response='"}\n\u2028\ud800é')
+    claim().write_rollouts(Batch(1, (replace(group, episodes=(odd, odd)),)))
+    first, second = map(json.loads, Path("run/rollouts/step_000001.jsonl").read_text().splitlines())
+    assert first == second and first["response"] == odd.response and first["prompt_ids"] == [*group.prompt.token_ids]
+    assert (first["token_ids"], first["logprobs"], first["policy_versions"]) == ([5, 6], [-1 / 3, -1e-45], [0, 1])
 
 
 def test_later_episodes_and_partial_files_are_dropped():

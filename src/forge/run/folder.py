@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+
+import orjson
 
 from forge.config.loading import to_yaml
 from forge.config.paths import expanded
@@ -115,12 +116,13 @@ class RunFolder:
 
     def _write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
         (self.path / kind).mkdir(exist_ok=True)
-        lines = (json.dumps(_record(group, episode)) for group in groups for episode in group.episodes)
+        lines = (_line(group, episode) for group in groups for episode in group.episodes)
         _replace(self.path / kind / f"step_{step:06}.jsonl", "\n".join(lines))
 
 
-def _record(group: Group, episode: Episode) -> dict[str, Any]:
-    return {
+def _line(group: Group, episode: Episode) -> str:
+    """orjson writes the numbers of the tokens ten times as fast, but refuses some text that a data set may hold."""
+    texts = {
         "step": group.prompt.slot.step,
         "group": group.prompt.slot.index,
         "prompt": group.prompt.row.prompt,
@@ -129,12 +131,16 @@ def _record(group: Group, episode: Episode) -> dict[str, Any]:
         "reward": episode.reward,
         "advantage": episode.advantage,
         "truncated": episode.truncated,
+        **({"messages": episode.messages} if episode.messages else {}),
+    }
+    numbers: dict[str, Sequence[float | None]] = {
         "prompt_ids": group.prompt.token_ids,
         "token_ids": episode.sequence(),
         "logprobs": episode.interleaved(episode.logprobs, lambda _: None),
         "policy_versions": episode.interleaved(episode.policy_versions, lambda _: None),
-        **({"loss_mask": [*map(int, episode.loss_mask())], "messages": episode.messages} if episode.messages else {}),
+        **({"loss_mask": [*map(int, episode.loss_mask())]} if episode.messages else {}),
     }
+    return f"{json.dumps(texts)[:-1]}, {orjson.dumps(numbers, default=float).decode()[1:]}"
 
 
 def _exchange(first: Path, second: Path) -> bool:
