@@ -13,9 +13,10 @@ from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from benchmarks import limits
+from benchmarks.shapes import MODELS
 from benchmarks.weight_sync_hops import measure_hops, shards_of
 from benchmarks.workloads import QWEN3_1_7B
 from forge.config.model import ModelSpec, find_model
@@ -25,16 +26,7 @@ from forge.weights.buckets import Reader
 from forge.weights.channel import ChannelSpec
 from forge.weights.shared_memory import SharedMemoryChannel
 
-QWEN3_32B = Qwen3Config(
-    vocab_size=151936,
-    hidden_size=5120,
-    intermediate_size=25600,
-    num_hidden_layers=64,
-    num_attention_heads=64,
-    num_key_value_heads=8,
-    head_dim=128,
-    tie_word_embeddings=False,
-)
+QWEN3_32B = AutoConfig.for_model(**MODELS["Qwen3-32B"])
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_STATE_BYTES = 1.5e9
 

@@ -8,38 +8,18 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import limits
+from benchmarks.shapes import MODELS
 from forge.config.model import ModelSpec
 from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.loading import empty_model
 from forge.training.packing import MicroBatch
 
 BETA, GROUP_SIZE, LEARNING_RATE = 0.04, 8, 1e-6
-SMOLLM2_135M = LlamaConfig(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    max_position_embeddings=8192,
-    tie_word_embeddings=True,
-)
-QWEN3_1_7B = Qwen3Config(
-    architectures=["Qwen3ForCausalLM"],
-    vocab_size=151936,
-    hidden_size=2048,
-    intermediate_size=6144,
-    num_hidden_layers=28,
-    num_attention_heads=16,
-    num_key_value_heads=8,
-    head_dim=128,
-    max_position_embeddings=40960,
-    rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-    tie_word_embeddings=True,
-)
+SMOLLM2_135M = AutoConfig.for_model(**MODELS["SmolLM2-135M"])
+QWEN3_1_7B = AutoConfig.for_model(**MODELS["Qwen3-1.7B"])
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.plan_memory import MODELS
+from benchmarks.shapes import MODELS
 from forge.config.algorithms import load_any
 from forge.config.schema import Config, ParallelismConfig
 from forge.observability import metrics
@@ -27,22 +27,8 @@ ROOT = Path(__file__).parents[1]
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("apps/*/*.yaml"))
 
 
-def smol(hidden, inner, layers, heads, key_heads):
-    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": 49152}
-    attention = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "max_position_embeddings": 8192}
-    return {"model_type": "llama", "tie_word_embeddings": True, **sizes, **attention}
-
-
-QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-SHAPES = MODELS | {
-    "SmolLM2-135M": smol(576, 1536, 30, 9, 3),
-    "SmolLM2-360M": smol(960, 2560, 32, 15, 5),
-    "Qwen3-8B": MODELS["Qwen3-32B"] | QWEN3_8B,
-}
-
-
 def shape_of(config):
-    return SHAPES[re.sub(r".*/|-(Instruct|Base|bf16)$", "", config.model)]
+    return MODELS[re.sub(r".*/|-(Instruct|Base|bf16)$", "", config.model)]
 
 
 def planned(folder, name, *overrides):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.plan_memory import MODELS
+from benchmarks.shapes import MODELS
 from forge.cli import main
 from forge.config.algorithms import load_any
 from forge.controller.devices import Gpu

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks.plan_memory import MODELS
+from benchmarks.shapes import MODELS
 from forge.config.model import ModelSpec
 from forge.config.schema import LoraConfig
 from forge.errors import InputError
