@@ -37,6 +37,10 @@ _LONG = f"max_req_tokens=1024 max_res_tokens=31744 group_size=1 {_RECOMPUTE}"
 _LORA = "trainer.lora.rank=16 loss.beta=0.04"
 _DEGREE = "trainer.parallelism"
 _HALF_MOMENTS = "trainer.optimizer.moments_dtype=bfloat16"
+_DEEPSEEK = (
+    f"max_req_tokens=1 max_res_tokens=4095 group_size=1 trainer.max_tokens_per_microbatch=4096 {_RECOMPUTE} "
+    f"{_HALF_MOMENTS} {_DEGREE}.ep=64"
+)
 
 # Each has a model, how many of its layers to keep, and the keys of its config.
 Run = tuple[str, int | None, str]
@@ -74,12 +78,8 @@ ONLY_FAKE: dict[str, Run] = {
     ),
     "30b-fsdp": ("Qwen3-30B-A3B", 6, f"{_SHORT} {_RECOMPUTE} actors.trainer.procs=16"),
     "30b-ep8": ("Qwen3-30B-A3B", 6, f"{_SHORT} {_RECOMPUTE} actors.trainer.procs=16 {_DEGREE}.ep=8"),
-    "deepseek-ep64": (
-        "DeepSeek-V3",
-        6,
-        f"max_req_tokens=1 max_res_tokens=4095 group_size=1 trainer.max_tokens_per_microbatch=4096 {_RECOMPUTE} "
-        f"{_HALF_MOMENTS} actors.trainer.procs=256 {_DEGREE}.ep=64",
-    ),
+    "deepseek-ep64": ("DeepSeek-V3", 6, f"{_DEEPSEEK} actors.trainer.procs=256"),
+    "deepseek-uneven": ("DeepSeek-V3", None, f"{_DEEPSEEK} actors.trainer.procs=192"),
 }
 
 

@@ -1,4 +1,4 @@
-# DeepSeek-V3 on 24 SLURM nodes of eight 80 GB GPUs, the fewest on which `forge plan` fits it.
+# DeepSeek-V3 on 32 SLURM nodes of eight 80 GB GPUs, the fewest on which `forge plan` fits it.
 # Add your own provisioner.slurm.partition and account.
 defaults: tulu3_4k.yaml
 # The published weights are FP8, which cannot be trained. This is a folder with them converted to bfloat16.
@@ -7,14 +7,14 @@ model: DeepSeek-V3-bf16
 steps: 500
 rows_per_step: 2048
 trainer:
-  # Four experts of each layer on a rank, and FSDP2 shards those over the three ranks that hold the same ones.
+  # Four experts of each layer on a rank, and FSDP2 shards those over the four ranks that hold the same ones.
   parallelism: {ep: 64}
   backend: {dispatcher: auto, experts: torch_mm}
   optimizer: {warmup_steps: 20, moments_dtype: bfloat16}
   activation_checkpointing: true
 checkpoint: {every: 100}
 actors:
-  trainer: {hosts: 24}
+  trainer: {hosts: 32}
 provisioner:
   launcher: slurm
   slurm: {gpus_per_node: 8, time: "24:00:00", requeue: true}

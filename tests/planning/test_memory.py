@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks import plan_memory
-from benchmarks.fake_gpu import counting
+from benchmarks.fake_gpu import counting, fake_world
 from forge.config.model import ModelSpec
 from forge.planning import activations
 from forge.planning.memory import Compute, checkpoint_bytes, reference_memory, trainer_memory
@@ -67,6 +67,28 @@ def test_the_plan_is_within_15_percent_on_two_real_ranks(overrides, model_folder
 def test_the_plan_is_within_15_percent_at_full_width_on_fake_tensors(name):
     ((planned, measured, _),) = on_ranks(1, on_fake_tensors, name)
     assert planned == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.actors
+def test_experts_that_do_not_divide_among_their_shards_are_planned_as_the_fullest_rank_holds_them(model_folder):
+    for planned, held in on_ranks(1, master_weights, model_folder("qwen3_moe"), [(2, 1), (6, 2), (16, 1)])[0]:
+        assert planned == pytest.approx(held, rel=0.05)
+
+
+def master_weights(_, folder, layouts):
+    dist.destroy_process_group()
+    results = []
+    for ranks, ep in layouts:
+        config = plan_memory.config_of([f"actors.trainer.procs={ranks}", f"trainer.parallelism.ep={ep}"])
+        config.trainer.backend.experts = "torch_mm"
+        with fake_world(ranks) as world, counting():
+            model = Trainer(config, ModelSpec(folder, folder, "bfloat16", 64, random_seed=0), world).lm.model
+            held = sum(4 * parameter.to_local().numel() for parameter in model.parameters())
+        results.append(
+            (trainer_memory(config, read_shape(folder), Compute("bfloat16", True)).parts["master weights"], held)
+        )
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return results
 
 
 def on_fake_tensors(_, name):

@@ -132,6 +132,7 @@ def test_what_does_not_fit_exits_2_and_every_suggestion_fits(model, config, argu
             "try trainer.parallelism.cp=4 trainer.parallelism.dp_replicate=8$",
         ),
         ("Qwen3-0.6B", "services.policy.procs=3", "16 attention heads .* try services.policy.procs=2 or 4$"),
+        ("SmolLM2-360M", "services.policy.procs=3", "the 5 key heads .* try services.policy.procs=1 or 5$"),
         ("Qwen3-0.6B", "max_res_tokens=50000", "has 40960 positions"),
         ("Qwen3-0.6B", "trainer.lora.rank=8 trainer.lora.target_modules=[qproj]", "did you mean q_proj"),
         ("Qwen3-0.6B", "--gpu=h100-8gb", "did you mean h100-80gb"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from forge.config.schema import Config, LoraConfig
 from forge.config.sft import SftConfig
 from forge.planning.activations import Activations
+from forge.planning.families import count_experts
 from forge.planning.mesh import Mesh
 from forge.planning.shape import Count, Shape
 from forge.planning.workload import fullest_pass
@@ -54,7 +55,7 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
     A trainer that `merges` its adapters into the weights for a sync may hold more then.
     """
     trainer, width = config.trainer, compute.width
-    mesh = Mesh.of(trainer.parallelism, config.actors.trainer.ranks)
+    mesh = Mesh.of(trainer.parallelism, config.actors.trainer.ranks, count_experts(shape.settings))
     kept = _activations(config, shape, mesh, compute, trainer.lora)
     work, lora = kept.work, trainer.lora
     trained = shape.adapters(lora) if lora.rank else shape.parameters
@@ -110,7 +111,7 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
 
 
 def reference_memory(config: Config, shape: Shape, compute: Compute) -> Memory:
-    mesh = Mesh.of(config.trainer.parallelism, config.services.ref_model.ranks)
+    mesh = Mesh.of(config.trainer.parallelism, config.services.ref_model.ranks, count_experts(shape.settings))
     kept = _activations(config, shape, mesh, compute, LoraConfig(), groups=1)
     weights = mesh.stored(shape.parameters) * compute.width
     in_blocks, at_head = max(map(kept.unsaved, shape.blocks), default=0), kept.logits(12)

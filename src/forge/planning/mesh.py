@@ -18,12 +18,14 @@ class Mesh:
     ep: int = 1
     cp: int = 1
     dp_replicate: int = 1
+    experts: int = 0
+    """Of a layer."""
 
     @staticmethod
-    def of(config: ParallelismConfig, ranks: int) -> "Mesh":
+    def of(config: ParallelismConfig, ranks: int, experts: int = 0) -> "Mesh":
         """The reference may have other ranks than the trainer, and takes of each degree what they allow."""
         copies = math.gcd(config.dp_replicate, ranks)
-        return Mesh(ranks, math.gcd(config.ep, ranks // copies), math.gcd(config.cp, ranks), copies)
+        return Mesh(ranks, math.gcd(config.ep, ranks // copies), math.gcd(config.cp, ranks), copies, experts)
 
     @property
     def dp_shard(self) -> int:
@@ -36,12 +38,17 @@ class Mesh:
         return self.dp_shard // self.ep
 
     def stored(self, count: Count) -> float:
-        """How many of these parameters a rank keeps."""
-        return count.total / self.dp_shard
+        """How many of these parameters the fullest rank keeps."""
+        return (count.dense + count.experts * self._padding) / self.dp_shard
 
     def gathered(self, count: Count) -> float:
         """How many of them it computes with."""
-        return count.dense + count.experts / self.ep
+        return count.dense + count.experts * self._padding / self.ep
+
+    @property
+    def _padding(self) -> float:
+        """FSDP2 shards experts whole, and pads all shards to the first: four go 2, 2 and 0 to three ranks."""
+        return math.ceil(self.experts / self.dp_shard) * self.dp_shard / self.experts if self.experts else 1
 
 
 def check_layout(config: TrainingConfig, settings: Settings) -> None:
@@ -61,10 +68,17 @@ def layout_problem(config: TrainingConfig, settings: Settings) -> str | None:
         return f"trainer.lora.experts=true, but {config.model} has no experts"
     if isinstance(config, Config) and (heads := _heads(settings)):
         ranks = config.policy.engine_args.get("tensor_parallel_size", config.services.policy.procs)
-        if type(ranks) is int and ranks > 1 and heads % ranks:
-            nearest = sorted(sorted(_divisors(heads), key=lambda n: abs(math.log(n / ranks)))[:2])
+        keys = settings.get("num_key_value_heads") or heads
+        working = [n for n in _divisors(heads) if keys % n == 0 or n % keys == 0]
+        if type(ranks) is int and ranks > 1 and ranks not in working:
+            nearest = sorted(sorted(working, key=lambda n: abs(math.log(n / ranks)))[:2])
+            rule = (
+                f"divide the {heads} attention heads"
+                if heads % ranks
+                else f"divide, or be a multiple of, the {keys} key heads"
+            )
             return (
-                f"the policy's {ranks} ranks must divide the {heads} attention heads of {config.model}; "
+                f"the policy's {ranks} ranks must {rule} of {config.model}; "
                 f"try services.policy.procs={' or '.join(map(str, nearest))}"
             )
     return None
