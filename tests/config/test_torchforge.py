@@ -88,6 +88,12 @@ def test_a_file_means_what_it_means_to_torchforge(unchanged):
     assert config.metric_logging == {"console": {}}
 
 
+def test_the_trainers_switch_for_compiling_is_followed_and_can_be_overridden(load, unchanged):
+    edits = {"trainer.compile.enable": "${compile}"}
+    assert load(edits=edits).trainer.compile and not unchanged.trainer.compile
+    assert not any(load(f"{key}=false", edits=edits).trainer.compile for key in ("compile", "trainer.compile"))
+
+
 def test_the_rate_warms_up_and_then_falls_as_torchtitans_does(unchanged):
     optimizer = unchanged.trainer.optimizer
     rates = [learning_rate(optimizer, step, 50) / 3e-6 for step in (1, 5, 6, 7, 50)]

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.utils import counters
 
+from forge.errors import InputError
+from forge.observability import metrics
 from forge.training.reference import Reference
 from forge.training.trainer import Trainer
 from tests import plain, tiny
@@ -40,8 +43,22 @@ def test_gradients_equal_a_padded_reference_and_no_step_compiles_anything(model_
     assert counts[0] == counts[-1] > 0
 
 
+def uncompiled_and_without_a_compiler(world, unpackable, folder):
+    actual = gradients(world, unpackable, tiny.groups(), COMPILE)
+    assert graphs() == 0 and "trainer.compile does not apply" in str(metrics.drain())
+    torch._inductor.config.cpp.cxx, torch._inductor.config.force_disable_caches = ("/absent/g++",), True
+    with pytest.raises(InputError, match=r"trainer\.compile=true, but .*/absent/g\+\+"):
+        Trainer(tiny.config(COMPILE), tiny.spec(folder), world)
+    return actual
+
+
+def test_what_cannot_be_compiled_is_said_plainly(model_folder):
+    (actual,) = on_ranks(1, uncompiled_and_without_a_compiler, folder := model_folder("mamba"), model_folder())
+    plain.assert_same_tensors(actual, expected_gradients(folder, tiny.groups()))
+
+
 @pytest.mark.parametrize("gpu", DEVICES)
-def test_they_do_so_on_two_ranks_with_windows_caps_split_tokens_and_recomputation(model_folder, gpu):
+def test_gradients_are_as_right_on_two_ranks_with_windows_caps_split_tokens_and_recomputation(model_folder, gpu):
     layouts = [(COMPILE, SMALL, RECOMPUTE), (COMPILE, "actors.trainer.procs=2", "trainer.parallelism.cp=2")]
     cases = [(model_folder("gemma2"), tiny.groups(), layout) for layout in layouts]
     for actual in on_ranks(2, every_case, cases, gpu=gpu)[0]:

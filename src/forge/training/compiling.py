@@ -1,11 +1,14 @@
 """Fuses what lies between a model's matrix products, with `torch.compile`."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from forge.errors import InputError
 from forge.moe.layers import expert_layer, holds_experts
+from forge.observability import notice
 from forge.training.causal_lm import CausalLM
 from forge.training.loading import blocks_of
 from forge.training.packing import MicroBatch
@@ -16,6 +19,9 @@ _VARIANTS = 64
 
 def compile_model(lm: CausalLM) -> None:
     """Blocks of one kind share their code, which serves any number of tokens. Attention runs outside it."""
+    if not lm.packs:
+        notice("trainer.compile does not apply to a model that cannot be packed, which could compile for each length")
+        return
     torch._dynamo.config.recompile_limit = _VARIANTS
     for block in blocks_of(lm):
         block.forward = _compiled(block.forward)
@@ -33,13 +39,19 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
     """Compile now, while other roles start, in a pass that leaves no gradient. `settings` are the rest of `lm`'s."""
+    if not lm.packs:
+        return
     # Kernels are tuned for the first pass's size, and sizes that are equal in it are taken to be so always.
     length = min(max_tokens // 2, 509)
     ids = [index % lm.model.get_output_embeddings().out_features for index in range(length)]
-    responses = max(1, min(budget, 4096) // length - 1) if lm.packs else 1
-    logprobs, _ = lm(MicroBatch().add(ids, [ids] * responses), *settings)
-    if logprobs.requires_grad:
-        logprobs.sum().backward()
-        lm.zero_grad()
+    try:
+        logprobs, _ = lm(MicroBatch().add(ids, [ids] * max(1, min(budget, 4096) // length - 1)), *settings)
+        if logprobs.requires_grad:
+            logprobs.sum().backward()
+            lm.zero_grad()
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        logging.getLogger("forge").exception("compiling failed")
+        cause = str(error.inner_exception).partition("\n")[0]
+        raise InputError(f"trainer.compile=true, but torch cannot compile the model here: {cause}") from None
     for layer in filter(None, map(expert_layer, lm.modules())):
         layer.take_load()

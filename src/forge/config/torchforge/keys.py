@@ -40,7 +40,7 @@ _HARMLESS = {
     r"actors\.compute_advantages\..*": "the controller computes advantages",
     r"(trainer|ref_model)\.model\.(name|flavor)": "the model's config.json gives the architecture",
     r"(trainer|ref_model)\.training\.seq_len": "sequences are packed, not padded",
-    r"compile|(trainer|ref_model)\.compile\..*": "trainer.compile=true compiles every role",
+    r"compile|(trainer|ref_model)\.compile\..*": "trainer.compile.enable decides for every role",
     r"ref_model\.parallelism\..*": "the reference is sharded with FSDP2 over its ranks",
     r"ref_model\.checkpoint\..*": "the reference loads the starting model",
     r"trainer\.checkpoint\.(async_mode|last_save_\w+|export_dtype)": (

@@ -41,6 +41,7 @@ def _trainer(file: Ledger) -> None:
         file.put("trainer.activation_checkpointing", file.get(mode) != "none", mode, note="of whole blocks")
     if (reshard := "trainer.parallelism.fsdp_reshard_after_forward") in file:
         file.put("trainer.reshard_after_forward", file.get(reshard) != "never", reshard)
+    file.copy("trainer.compile", "trainer.compile.enable")
     file.copy("trainer.offload.state", "trainer.training.enable_cpu_offload")
 
 
