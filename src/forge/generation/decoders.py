@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Protocol
 
@@ -34,6 +35,7 @@ class BatchingDecoder:
         self._lm = lm
         self._max_rows = max_rows
         self._cache = KVCache(lm.device)
+        self._forward = partial(_forward, lm, self._cache)
         self._graphs: StepGraphs | None = None
         self.rows: list[Sample] = []
 
@@ -81,11 +83,6 @@ class BatchingDecoder:
             note_experts(self.rows, routed())
         extend(self.rows, self._lm.logits(hidden), version)
 
-    def _forward(self, inputs: Tensor, longest: int) -> Tensor:
-        ids, positions = inputs
-        attention = self._cache.decode(positions, longest)
-        return self._lm.hidden(ids[:, None], position_ids=positions[:, None], forge_attention=attention)[:, 0]
-
     def _renew_graphs(self) -> None:
         if not (self._graphs and self._graphs.refused):
             self._graphs = StepGraphs(self._forward, self._cache.rows, self._cache.tokens)
@@ -100,6 +97,13 @@ class BatchingDecoder:
         for hole, mover in zip(holes, movers, strict=True):
             self.rows[hole] = self.rows[mover]
         del self.rows[running:]
+
+
+def _forward(lm: CausalLM, cache: KVCache, inputs: Tensor, longest: int) -> Tensor:
+    """No method, as graphs that held their decoder would keep its cache alive once it has been dropped."""
+    ids, positions = inputs
+    attention = cache.decode(positions, longest)
+    return lm.hidden(ids[:, None], position_ids=positions[:, None], forge_attention=attention)[:, 0]
 
 
 def _prompts_together(prompts: list[tuple[int, ...]]) -> tuple[MicroBatch, list[Span]]:

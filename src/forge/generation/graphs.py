@@ -58,6 +58,7 @@ class StepGraphs:
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         """torch raises before it would wait for the device, and so the capture can still end cleanly."""
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # A capture cannot take what is cached for other pools, nor free it.
         with torch.cuda.stream(self._stream), warnings.catch_warnings(action="ignore"):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             torch.cuda.set_sync_debug_mode("error")
