@@ -121,7 +121,9 @@ def gpu_memory_of(run, own):
         cards = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
         users = [user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
         used = sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
-        return used - sum(user.usedGpuMemory for user in users if user.pid not in own)
+        # In a container the driver may name processes by other ids, and then none can be told apart.
+        told_apart = any(user.pid in own for user in users)
+        return used - sum(user.usedGpuMemory for user in users if told_apart and user.pid not in own)
 
     pynvml.nvmlInit()
     return statistics.median(sample() for _ in range(15))
