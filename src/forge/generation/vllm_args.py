@@ -17,7 +17,6 @@ _RESERVED = {
     "skip_tokenizer_init": "Forge passes token ids",
     "load_format": "the weights come from the trainer",
     "worker_extension_cls": "Forge's extension loads the weights",
-    "scheduler_cls": "Forge's scheduler carries the log-probs",
     "enable_lora": "set trainer.lora",
     "logprobs_mode": "the loss needs the log-probs that tokens were drawn with",
     "enable_return_routed_experts": "set trainer.router_replay",

@@ -22,7 +22,6 @@ from forge.generation.engine import Request, require_recording, require_weights
 from forge.generation.vllm_adapter import ADAPTER, adapter_arguments
 from forge.generation.vllm_args import CPU_CACHE_BYTES, SHARED_CACHE_SHARE
 from forge.generation.vllm_routing import layers_with_experts, with_routing
-from forge.generation.vllm_scheduler import logprobs_of
 from forge.rl.types import Episode
 from forge.weights.manifest import Manifest
 
@@ -53,7 +52,6 @@ class VllmEngine:
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": "forge.generation.vllm_worker.WorkerExtension",
-            "scheduler_cls": "forge.generation.vllm_scheduler.scheduler",
             "tensor_parallel_size": tensor_parallel,
             "max_model_len": spec.max_tokens,
             "max_num_seqs": max_batch_size,
@@ -112,7 +110,8 @@ class VllmEngine:
             ignore_eos=True,
             stop_token_ids=sorted(request.stop_ids),
             logprobs=0,
-            # With text or a message for every token, this process would be slower than the GPU.
+            # With an object or a message for every token, this process would be slower than the GPU.
+            flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -182,10 +181,14 @@ def _refusal(error: ValidationError, router_replay: bool) -> str:
 def _episode(output: Any, versions: list[tuple[int, int]], request: Request) -> Episode:
     if output.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
-    token_ids, logprobs = tuple(output.token_ids), logprobs_of(output)
+    token_ids, flat = tuple(output.token_ids), output.logprobs
+    # Each position's entries start with the token that was drawn.
+    if tuple(flat.token_ids[start] for start in flat.start_indices) != token_ids:
+        raise RuntimeError("vLLM's log-probs are not those of the tokens that it drew")
     tags: list[int] = []
     for version, first in versions:
         tags[first:] = [version] * (len(token_ids) - first)
+    logprobs = tuple(flat.logprobs[start] for start in flat.start_indices)
     return Episode(token_ids, logprobs, tuple(tags), truncated=token_ids[-1] not in request.stop_ids)
 
 
