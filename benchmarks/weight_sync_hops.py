@@ -84,6 +84,7 @@ async def measure_hops() -> tuple[int, float, dict[str, float]]:
             for index, (name, spec) in enumerate(ROUTES.items()):
                 via = replace(spec, store_name=f"store{index}", folder=Path(folder))
                 volume = await provisioner.spawn("volume", seats=[Seat(provisioner.own_host)])
+                await volume.introduce()
                 await start_store(via.store_name, volume.mesh)
                 for _ in range(1 + REPEATS):
                     version += 1

@@ -13,6 +13,7 @@ from forge import Provisioner
 from forge.controller.devices import Gpu, cores_near
 from forge.controller.hosts import Seat
 from forge.controller.replica import ReplicaFailure
+from forge.controller.restarts import Restarts
 from tests.controller.actors import Judge, Store
 from tests.processes import alive, listening_beyond_loopback, wait_until
 
@@ -89,6 +90,24 @@ def test_ranks_meet_on_loopback_and_one_ranks_error_comes_at_once():
             await store.record.call_one()
         with pytest.raises(ActorError, match="rank 1 gave up"):
             await store.one_raises_one_waits.call()
+
+    provisioned(body)
+
+
+def test_a_rank_that_dies_as_it_starts_is_reported_before_the_others_are_cleared_away():
+    async def body(provisioner):
+        def tell(event):
+            told.append((event.kind, first.stopped))
+
+        told = []
+        starting = asyncio.ensure_future(Store.options(procs=2, restarts=Restarts(tell=tell)).as_actor())
+        while not provisioner.processes:
+            await asyncio.sleep(0.01)
+        first, pids = provisioner.replicas[0], [process.pid for process in provisioner.processes]
+        os.kill(pids[0], signal.SIGKILL)
+        store = await starting
+        assert told == [("failed", False), ("restarted", True)] and not any(map(alive, pids))
+        assert list((await store.all_reduce.call()).values()) == [3, 3]
 
     provisioned(body)
 

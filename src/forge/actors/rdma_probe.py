@@ -39,6 +39,7 @@ async def probe_rdma(provisioner: Provisioner, sources: Sequence[Host], readers:
     spawns = (provisioner.spawn("rdma_probe", index, seats=[Seat(host)], kept=True) for index, host in enumerate(hosts))
     replicas = await asyncio.gather(*spawns)
     try:
+        await asyncio.gather(*(replica.introduce() for replica in replicas))
         probes = [by_rank(replica.mesh.spawn(replica.name + "probe", RdmaProbe))[0] for replica in replicas]
         offers = await _ask([probe.offer.call_one(host.rdma) for host, probe in zip(hosts, probes, strict=True)])
         if failure := _first_failure(hosts, offers):

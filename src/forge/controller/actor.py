@@ -81,6 +81,7 @@ class Options:
         threads = self.threads or max(1, min(host.cores // ranks for host, ranks in ranks_on.items()))
 
         async def set_up(replica: Replica) -> None:
+            await replica.arrange_meeting()
             await replica.ask_agents("expect_imports")
             actors = replica.mesh.spawn(replica.name + "actor", self.actor_class, *args, **kwargs)
             replica.actors = Ranks(actors, self.actor_class)
@@ -90,7 +91,7 @@ class Options:
             if self.prepare:
                 await self.prepare(replica)
 
-        crew = Crew(provisioner, role, set_up, self.restarts, procs=self.procs, threads=threads, distributed=True)
+        crew = Crew(provisioner, role, set_up, self.restarts, procs=self.procs, threads=threads)
         starts = [asyncio.ensure_future(crew.add(index, own)) for index, own in enumerate(seats)]
         try:
             await asyncio.gather(*starts)

@@ -143,6 +143,7 @@ class Crew:
                 replica = await self._provisioner.spawn(self.role, index, seats=self.seats[index], **self._spawning)
                 self._latest[index] = replica
                 try:
+                    await replica.introduce()
                     await self._set_up(replica)
                 except ActorError as error:
                     await replica.probe()

@@ -19,7 +19,7 @@ from forge.controller.agent import Agent, ProcessInfo
 from forge.controller.cluster import Cluster
 from forge.controller.devices import GpuPool
 from forge.controller.environment import rank_environment
-from forge.controller.hosts import LOOPBACK, Host, Seat
+from forge.controller.hosts import Host, Seat
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.observability import metrics
 
@@ -82,10 +82,9 @@ class Provisioner:
         seats: Sequence[Seat],
         procs: int = 1,
         threads: int = 1,
-        distributed: bool = False,
         kept: bool = False,
     ) -> Replica:
-        """Start one replica, `procs` on each seat. With `distributed`, `init_process_group()` works in its ranks.
+        """Launch one replica, `procs` on each seat. Its `introduce` waits until they answer.
 
         The caller sees to the failure of one that is `kept`, which `failure` then does not report.
         """
@@ -110,11 +109,6 @@ class Provisioner:
         self.replicas = [*(other for other in self.replicas if not other.gone), replica]
         if not leases:
             self.keep(replica.watch())
-        try:
-            await _introduce(replica, distributed)
-        except (Exception, asyncio.CancelledError):
-            await replica.stop()
-            raise
         return replica
 
     def keep(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -192,20 +186,6 @@ class Provisioner:
     def _abort(self, error: Exception) -> None:
         with suppress(InvalidStateError):  # It is not the first.
             self._first_failure.set_result(error)
-
-
-async def _introduce(replica: Replica, distributed: bool) -> None:
-    """Learn who the processes are, and tell them where to meet."""
-    try:
-        replica.processes = await replica.ask_agents("info")
-    except ValueError as error:  # How Monarch reports a process that ends before it has any actor.
-        raise replica.fail(str(error)) from None
-    replica.track()
-    if distributed and len(replica.processes) > 1:
-        address = replica.seats[0].host.address if len(replica.seats) > 1 else LOOPBACK
-        (port,) = await replica.wait("serve_store", [replica.agents.each[0].serve_store.call_one(address)])
-        meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-        await replica.ask_agents("set_environment", meeting)
 
 
 async def shutdown() -> None:

@@ -12,7 +12,7 @@ from monarch.actor import ActorError
 
 from forge.controller.agent import Agent, ProcessInfo
 from forge.controller.family import Family, newborn
-from forge.controller.hosts import Seat
+from forge.controller.hosts import LOOPBACK, Seat
 from forge.controller.lease import Lease
 from forge.controller.ranks import Ranks
 from forge.errors import BrokenReplica, InputError, RunError
@@ -87,6 +87,22 @@ class Replica:
         finally:
             self._waits.discard(end)
         return self._why_not_serving()
+
+    async def introduce(self) -> None:
+        """Learn who the processes are."""
+        try:
+            self.processes = await self.ask_agents("info")
+        except ValueError as error:  # How Monarch reports a process that ends before it has any actor.
+            raise self.fail(str(error)) from None
+        self.track()
+
+    async def arrange_meeting(self) -> None:
+        """Make `init_process_group()` work in the ranks."""
+        if len(self.processes) > 1:
+            address = self.seats[0].host.address if len(self.seats) > 1 else LOOPBACK
+            (port,) = await self.wait("serve_store", [self.agents.each[0].serve_store.call_one(address)])
+            meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+            await self.ask_agents("set_environment", meeting)
 
     async def watch(self) -> None:
         """Notice a death on this host. Monarch takes as long as for a freeze, if it was just asking that process."""
