@@ -70,7 +70,7 @@ class Command:
     def finish(self, status=0, timeout_s=800):
         """Wait for the exit, and check its status and that nothing is left."""
         self.out, self.err = self.process.communicate(timeout=timeout_s)
-        assert self.process.returncode == status, f"{self.out}{self.err}"
+        assert self.process.returncode == status, f"exit status {self.process.returncode}\n{self.out}{self.err}"
         if status < 0:  # A killed controller cannot wait for its processes to go.
             wait_until(lambda: not self.pids())
         assert not [psutil.Process(pid).cmdline() for pid in self.pids()]

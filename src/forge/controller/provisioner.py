@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import monarch.actor
 from monarch._rust_bindings.monarch_hyperactor.config import reload_config_from_env
+from monarch._src.actor import actor_mesh
 from monarch.actor import default_bootstrap_cmd
 
 from forge.config.schema import ProvisionerConfig
@@ -192,6 +193,14 @@ async def shutdown() -> None:
     """Stop every actor that this program has started."""
     for provisioner in list(_active):
         await provisioner.stop()
+
+
+def keep_exit_status() -> None:
+    """For a program that has stopped its actors and is about to exit: Monarch 0.7 is to leave its own client alone.
+
+    It would drop the host while its monitors still write to dead processes, and a monitor that fails then exits with 1.
+    """
+    actor_mesh._shutdown_claimed = True
 
 
 def _on_fault(failure: Any) -> None:

@@ -18,6 +18,7 @@ from monarch.actor import ActorError
 from forge.config.loading import load_config
 from forge.config.schema import Config
 from forge.controller.agent import redirect_output
+from forge.controller.provisioner import keep_exit_status
 from forge.errors import InputError, RunError
 from forge.observability.console import Console, printable
 from forge.observability.report import FILE, write_at_exit
@@ -63,7 +64,9 @@ def launch(
     # From here on the terminal is the console's alone, and all that libraries print goes to the log.
     out, err = (os.fdopen(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))
     redirect_output(folder.logs / "controller.log")
-    sys.exit(asyncio.run(_supervise(algorithm, plan, folder, out, err)))
+    status = asyncio.run(_supervise(algorithm, plan, folder, out, err))
+    keep_exit_status()
+    sys.exit(status)
 
 
 async def _supervise(algorithm: Algorithm, plan: Plan, folder: RunFolder, out: TextIO, err: TextIO) -> int:
