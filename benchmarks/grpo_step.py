@@ -7,21 +7,16 @@ By default it runs the workloads for this machine's device. Overrides go to Forg
 
 import argparse
 import json
-import os
-import signal
 import sys
 import tempfile
-import time
-from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-import psutil
 import torch
 
 from benchmarks import limits, reward
+from benchmarks.watching import Watched, watch
 from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
 
 WARM_UP_STEPS = 2
@@ -40,47 +35,6 @@ _FORGE_ROW = {
     "mfu": "rl_trainer/mfu",
     "gen_kl_error": "rl_trainer/gen_kl_error",
 }
-
-
-@dataclass(frozen=True)
-class Watched:
-    first_step_s: float
-    peak_bytes: int
-    """Of the GPU if the workload is on one, or else the sum of all processes' proportional set sizes."""
-    busy: float
-    """The share of the cores' time that was not idle, from the first step's end to the last's."""
-
-
-def watch(command: list[str], work: Workload, log: Path, first_line: int, last_line: int = 0) -> Watched:
-    """Run a command that adds a line to `log` for each step, to its end or until `last_line` is there."""
-    began, peak, lines, marks = time.perf_counter(), 0, first_line - 1, []
-    environment = os.environ | ({} if work.on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    with psutil.Popen(command, stdout=sys.stderr, env=environment) as process:
-        for tick in range(sys.maxsize):
-            if (written := len(log.read_bytes().splitlines()) if log.exists() else 0) > lines:
-                lines = written
-                marks.append((time.perf_counter(), psutil.cpu_times().idle))
-                if lines >= last_line > 0:
-                    process.terminate()
-            if process.poll() is not None:
-                break
-            # Reading the sizes takes the kernel tens of milliseconds.
-            peak = max(peak, _memory(process, work.on_gpu)) if tick % 8 == 0 else peak
-            time.sleep(0.1)
-    if process.returncode != (128 + signal.SIGTERM if last_line else 0):
-        raise SystemExit(f"{' '.join(command)} has failed")
-    (first, idle_first), (last, idle_last) = marks[0], marks[-1]
-    return Watched(first - began, peak, 1 - (idle_last - idle_first) / (last - first) / (psutil.cpu_count() or 1))
-
-
-def _memory(process: psutil.Process, on_gpu: bool) -> int:
-    if on_gpu:
-        return torch.cuda.device_memory_used(0)
-    total = 0
-    with suppress(psutil.NoSuchProcess):
-        for member in (process, *process.children(recursive=True)):
-            total += member.memory_full_info().pss
-    return total
 
 
 def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: list[str]) -> tuple[Watched, list[dict]]:
@@ -104,7 +58,7 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
     }
     (folder / "forge.yaml").write_text(json.dumps(config))
     command = [sys.executable, "-m", "apps.grpo.main", f"--config={folder / 'forge.yaml'}", *overrides]
-    watched = watch(command, work, output / "metrics.jsonl", first_line=2, last_line=1 + steps)
+    watched = watch(command, work.on_gpu, output / "metrics.jsonl", first_line=2, last_line=1 + steps)
     rows = _lines(output / "metrics.jsonl")[1 : steps + 1]
     return watched, [row | {name: row[key] for name, key in _FORGE_ROW.items()} for row in rows]
 
@@ -112,7 +66,7 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
 def run_peer(key: str, name: str, folder: Path, steps: int, settings: str) -> tuple[Watched, list[dict]]:
     module, log = {"trl": "trl_step", "vllm": "bare_vllm"}[key], folder / f"{key}.jsonl"
     command = [sys.executable, "-m", f"benchmarks.{module}", name, str(folder), str(steps), settings]
-    return watch(command, WORKLOADS[name], log, first_line=1), _lines(log)
+    return watch(command, WORKLOADS[name].on_gpu, log, first_line=1), _lines(log)
 
 
 def _lines(path: Path) -> list[dict]:
