@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forge.data.tasks import task_records
@@ -20,13 +21,18 @@ pytestmark = pytest.mark.actors
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_quick_start_learns_and_plain_transformers_gets_the_same_accuracy(tmp_path):
-    run = Command("quickstart", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).finish()
+@pytest.mark.parametrize("recipe", ["quickstart", pytest.param("quickstart_lora", marks=pytest.mark.large)])
+def test_the_quick_start_learns_and_plain_transformers_gets_the_same_accuracy(tmp_path, recipe):
+    run = Command(recipe, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).finish()
     before, *_, after = (row["eval/avg_reward"] for row in run.metrics() if "eval/avg_reward" in row)
     assert after >= before + 0.3
     assert f"Held-out accuracy: {before:.3f} before, {after:.3f} after" in run.out and run.out.count("after: ") == 2
 
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    if recipe == "quickstart_lora":
+        # An adapter records no dtype for its base, whose own is bfloat16.
+        model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model", padding_side="left")
     rows = task_records("task:last_word", "test")[:64]
     chats = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": row["prompt"]}] for row in rows]
