@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SIDE_BY_SIDE := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 # A run never overwrites another, so a second quick start gets a folder of its own.
 QUICKSTART_DIR := runs/quickstart$(if $(wildcard runs/quickstart),-$(shell date +%Y%m%d-%H%M%S))
@@ -14,7 +15,7 @@ setup: $(VENV)/.dev
 
 # Much of a test with actors is waiting, so files run side by side.
 test: lint
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -23,7 +24,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test-fast: setup
-	$(BIN)/python -m pytest -m "not actors"
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not actors"
 
 # vLLM pins its own torch and transformers, so it gets an environment without the constraints.
 test-gpu:

@@ -7,6 +7,8 @@ from hypothesis import settings
 from forge.controller.devices import usable_gpus
 from forge.observability import metrics
 
+# Test files run side by side, and torch's idle threads would spin on the cores that the other file needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not usable_gpus():
     os.environ["TRITON_INTERPRET"] = "1"
 
