@@ -47,6 +47,27 @@ class Judge(ForgeActor):
         return child.pid, Path("/dev/shm/sem." + self.semaphore._semlock.name.lstrip("/"))
 
 
+class Untidy(ForgeActor):
+    """Its first replica to start gets through `setup`, and any other does not. No `teardown` works."""
+
+    def __init__(self, claim):
+        self.claim = Path(claim)
+
+    async def setup(self):
+        try:
+            self.claim.mkdir()
+        except FileExistsError:
+            await asyncio.sleep(1)  # The first is serving by then.
+            raise LookupError("no engine for this replica") from None
+
+    async def teardown(self):
+        raise RuntimeError("nothing to close")
+
+    @endpoint
+    async def pid(self):
+        return os.getpid()
+
+
 class Store(ForgeActor):
     @endpoint
     def record(self):

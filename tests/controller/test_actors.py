@@ -14,7 +14,7 @@ from forge.controller.devices import Gpu, cores_near
 from forge.controller.hosts import Seat
 from forge.controller.replica import ReplicaFailure
 from forge.controller.restarts import Restarts
-from tests.controller.actors import Judge, Store
+from tests.controller.actors import Judge, Store, Untidy
 from tests.processes import alive, listening_beyond_loopback, wait_until
 
 pytestmark = pytest.mark.actors
@@ -117,6 +117,17 @@ def test_a_constructors_own_error_is_what_the_caller_sees():
         with pytest.raises(ReplicaFailure, match=r"(?s)Judge.*FileNotFoundError: no rubric") as caught:
             await Judge.options(num_replicas=2).as_service("broken")
         assert "monarch" not in str(caught.value)
+
+    provisioned(body)
+
+
+def test_an_error_in_teardown_is_raised_but_never_in_place_of_a_failed_start(tmp_path):
+    async def body(_):
+        with pytest.raises(ActorError, match=r"(?s)failed in setup.*no engine"):
+            await Untidy.options(num_replicas=2).as_service(tmp_path / "two")
+        only = await Untidy.options().as_actor(tmp_path / "one")
+        with pytest.raises(ActorError, match=r"(?s)failed in teardown.*nothing to close"):
+            await only.shutdown()
 
     provisioned(body)
 

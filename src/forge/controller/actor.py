@@ -98,7 +98,7 @@ class Options:
         except Exception:
             for task in starts:
                 task.cancel()
-            await crew.shutdown()
+            await asyncio.gather(*map(crew.remove, list(crew.seats)), return_exceptions=True)  # The first cause stands.
             raise
         return crew
 

@@ -57,7 +57,8 @@ class Crew:
         try:
             await self._bring_up(index, None)
         except Exception:
-            await self.remove(index)
+            with suppress(ActorError):  # `teardown` may miss what `setup` never made, and would hide the cause.
+                await self.remove(index)
             raise
         if self._restarts:
             self._keepers[index] = self._provisioner.keep(self._keep(index, self._restarts))
