@@ -29,7 +29,10 @@ from forge.moe.torch_dispatcher import TorchDispatcher
 from forge.training.world import World
 
 # A dispatcher's name, then its options.
-VARIANTS = ("torch", "fused", "fused+fp8", "fused+low_latency", "deepep", "hybridep")
+VARIANTS = (
+    *("torch", "fused", "fused+fp8", "fused+low_latency"),
+    *("deepep", "deepep+low_latency", "hybridep", "hybridep+low_latency"),
+)
 # Expert i is chosen in proportion to (i + 1) to this power, so skew also loads the first ranks most.
 ROUTINGS = {"even": 0.0, "skewed": -1.0}
 # Of a round trip, relative to its norm. FP8 keeps three bits of each value.

@@ -66,7 +66,9 @@ def test_one_rank_compares_every_available_dispatcher_with_a_copy():
         r"^(\S+) +dispatch .* of copy; combine .* of copy; both .* did not run$", output, re.MULTILINE
     )
     assert compared == ["torch", "fused", "fused+fp8", "fused+low_latency"], output
-    assert re.findall(r"(\S+) is unavailable", output) == ["deepep", "hybridep"]
+    assert re.findall(r"(\S+) is unavailable", output) == [
+        name + mode for name in ("deepep", "hybridep") for mode in ("", "+low_latency")
+    ]
 
 
 def timing(starts, ends, clock_error_s=0.0):

@@ -76,8 +76,8 @@ def test_dense_routing_holds_every_choice_and_returns_its_gradient(tokens, top_k
     assert torch.equal(chosen, expected > 0)
 
 
-@given(st.integers(0, 9), st.integers(1, 4), st.integers(0, 3), st.integers(0, 99))
-def test_received_tokens_are_sorted_by_expert_and_summed_back(tokens, top_k, own, seed):
+@given(st.integers(0, 9), st.integers(1, 4), st.integers(0, 3), st.integers(0, 9), st.integers(0, 99))
+def test_received_tokens_are_sorted_by_expert_and_summed_back_without_the_padding(tokens, top_k, own, padding, seed):
     torch.manual_seed(seed)
     experts, values, weights = (
         torch.randint(-1, own, (tokens, top_k)),
@@ -85,13 +85,15 @@ def test_received_tokens_are_sorted_by_expert_and_summed_back(tokens, top_k, own
         torch.rand(tokens, top_k),
     )
     pairs = [(t, k) for expert in range(own) for t in range(tokens) for k in range(top_k) if experts[t, k] == expert]
-    sorting = Sorting.by_expert(experts, len(pairs))
-    assert sorting.spread(values).tolist() == [values[token].tolist() for token, _ in pairs]
-    assert sorting.spread_weights(weights).tolist() == [weights[pair].item() for pair in pairs]
-    assert torch.equal(sorting.gather_weights(sorting.spread_weights(weights)), weights * (experts >= 0))
+    sorting = Sorting.by_expert(experts, len(pairs) + padding)
+    by_row = sorting.spread_weights(weights)
+    assert sorting.spread(values)[: len(pairs)].tolist() == [values[token].tolist() for token, _ in pairs]
+    assert by_row[: len(pairs)].tolist() == [weights[pair].item() for pair in pairs]
 
-    rows, sums = torch.randn(len(pairs), 5), torch.zeros(tokens, 5)
-    for row, (token, _) in zip(rows, pairs, strict=True):
+    rows, sums = torch.randn(len(by_row), 5), torch.zeros(tokens, 5)
+    rows[len(pairs) :] = by_row[len(pairs) :] = torch.nan
+    assert torch.equal(sorting.gather_weights(by_row), weights * (experts >= 0))
+    for row, (token, _) in zip(rows[: len(pairs)], pairs, strict=True):
         sums[token] += row
     torch.testing.assert_close(sorting.gather(rows), sums)
 

@@ -21,6 +21,7 @@ from forge.weights.buckets import Reader
 from forge.weights.manifest import Manifest
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
+from tests.moe.library import let_ranks_share_a_card, skip_without_the_library
 from tests.ranks import on_ranks
 from tests.training.test_trainer import ALONE, SETTINGS, every_case, expected_gradients, gradients
 
@@ -124,8 +125,11 @@ def test_random_weights_do_not_depend_on_the_split(model_folder):
     assert on_ranks(2, random_model_gradients, model_folder("mixtral"))[0] == pytest.approx(alone, rel=1e-4)
 
 
-def in_bfloat16(world, folder, groups):
-    actual = gradients(world, folder, groups, f"trainer.parallelism.ep={world.size}", dtype="bfloat16")
+def in_bfloat16(world, folder, groups, dispatcher):
+    if dispatcher == "deepep":
+        let_ranks_share_a_card()
+    split = (f"trainer.parallelism.ep={world.size}", f"trainer.backend.dispatcher={dispatcher}")
+    actual = gradients(world, folder, groups, *split, dtype="bfloat16")
     # On a GPU, `auto` would hide a fault of the kernels by leaving them.
     fallbacks = [text for text in metrics.drain().notices if "auto uses torch" in text]
     assert not fallbacks, fallbacks
@@ -134,13 +138,19 @@ def in_bfloat16(world, folder, groups):
 
 @pytest.mark.actors
 @pytest.mark.parametrize(
-    ("ranks", "gpu"), [(2, False), *(pytest.param(n, True, marks=pytest.mark.gpu) for n in (1, 2))]
+    ("ranks", "dispatcher", "gpu"),
+    [
+        (2, "auto", False),
+        *(pytest.param(n, name, True, marks=pytest.mark.gpu) for n in (1, 2) for name in ("auto", "hybridep")),
+        pytest.param(2, "deepep", True, marks=pytest.mark.gpu),
+    ],
 )
-def test_bfloat16_gradients_are_close(model_folder, ranks, gpu):
+def test_bfloat16_gradients_are_close(model_folder, ranks, dispatcher, gpu):
+    skip_without_the_library(dispatcher, ranks)
     # Every token uses every expert, so rounding cannot change the routing.
     folder = model_folder("mixtral", num_experts_per_tok=4)
     groups = plain.on_policy(plain.load(folder), tiny.groups(), 0.7)
-    actual = on_ranks(ranks, in_bfloat16, folder, groups, gpu=gpu)[0]
+    actual = on_ranks(ranks, in_bfloat16, folder, groups, dispatcher, gpu=gpu)[0]
     plain.assert_same_tensors(actual, expected_gradients(folder, groups), tolerance=0.1)
 
 

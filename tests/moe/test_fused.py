@@ -146,37 +146,6 @@ def test_auto_leaves_fused_on_every_rank_if_it_is_wrong_on_one():
         assert "auto uses torch" in text and "results differ" in text
 
 
-def replay_with_new_routing(world):
-    case = Case((1,) * world.size, 4, 3, hidden=512)
-    layout = case.layout(dist.group.WORLD, world.device, max_tokens=50, timeout_s=120)
-    inputs = [torch.zeros(37, 512), torch.zeros(37, 3, dtype=torch.long), torch.zeros(37, 3)]
-    inputs = [tensor.to(world.device) for tensor in inputs]
-
-    def round_trip(dispatcher):
-        work = dispatcher.dispatch(*inputs)
-        return dispatcher.combine(work.rows * (world.rank + 1), work.route, work.weights)
-
-    dispatcher, graph = FusedDispatcher(layout, low_latency=True), torch.cuda.CUDAGraph()
-    round_trip(dispatcher)  # Compiles the kernels.
-    with torch.cuda.graph(graph):
-        output = round_trip(dispatcher)
-    torch.manual_seed(world.rank)
-    for skew in (0, 100, 1):
-        inputs[0].normal_(), inputs[2].uniform_()
-        inputs[1].copy_((torch.rand(37, layout.num_experts) + skew * torch.rand(layout.num_experts)).topk(3).indices)
-        graph.replay()
-        dispatcher.check()
-        torch.testing.assert_close(output, round_trip(TorchDispatcher(layout)))
-    return True
-
-
-@pytest.mark.gpu
-@pytest.mark.actors
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_low_latency_mode_replays_from_a_cuda_graph_with_new_routing(ranks):
-    assert on_ranks(ranks, replay_with_new_routing, gpu=True) == [True] * ranks
-
-
 @pytest.mark.actors
 def test_every_kernel_compiles_for_hopper_without_spills_and_moves_16_bytes_at_a_time(tmp_path):
     """The interpreter accepts code that the compiler does not."""

@@ -40,6 +40,11 @@ def round_up(count: int, multiple: int) -> int:
     return max(-(-count // multiple), 1) * multiple
 
 
+def most_rows(layout: Layout) -> int:
+    """What one rank's experts get if every token of every rank chooses as many of them as it can."""
+    return layout.ranks * max(layout.max_tokens, 1) * min(layout.top_k, len(layout.own))
+
+
 def padded(matrix: Tensor, rows: int, columns: int | None = None, value: int = 0) -> Tensor:
     """`matrix`, contiguous, in the top left corner of [rows, columns]. It is not copied if it already fits."""
     missing = (0, 0 if columns is None else columns - matrix.shape[1], 0, rows - len(matrix))
@@ -102,8 +107,10 @@ class _Combine(torch.autograd.Function):
 class Adapter:
     """A dispatcher but for `dispatch`, whose route must be a `Trip`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, low_latency: bool = False) -> None:
+        """With `low_latency` no call waits for the device or takes the roll, so none can name a missing peer."""
         self._layout = layout
+        self._low_latency = low_latency
         self._roll_call = RollCall(layout)
 
     def combine(self, rows: Tensor, route: Trip, weights: Tensor | None = None) -> Tensor:
@@ -112,5 +119,12 @@ class Adapter:
         return _Combine.apply(route, rows)
 
     def check(self) -> None:
-        """Outputs are sized from the real counts, so no flag marks an overflow. A kernel that failed raises here."""
+        """Outputs are sized for the real counts or the worst ones, so none overflows. A failed kernel raises here."""
         torch.cuda.synchronize(self._layout.device)
+
+    def _longest(self, tokens: int) -> int:
+        """No rank sends more tokens than this, and all get the same answer."""
+        if not self._low_latency:
+            return self._roll_call.most(tokens)
+        self._layout.require_room_for(tokens)
+        return self._layout.max_tokens

@@ -29,11 +29,11 @@ def build_dispatcher(name: str, layout: Layout, fp8: bool = False, low_latency: 
         case "deepep":
             from forge.moe.deepep import DeepEpDispatcher
 
-            return DeepEpDispatcher(layout)
+            return DeepEpDispatcher(layout, low_latency)
         case "hybridep":
             from forge.moe.hybridep import HybridEpDispatcher
 
-            return HybridEpDispatcher(layout)
+            return HybridEpDispatcher(layout, low_latency=low_latency)
     raise ValueError(f"there is no dispatcher {name}")
 
 

@@ -6,8 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forge.moe.adapter import Adapter, Dispatch, load_class, padded, refusal, require_gpu_and_bfloat16, round_up
-from forge.moe.dispatcher import Dispatched, Layout
+from forge.moe.adapter import (
+    Adapter,
+    Dispatch,
+    load_class,
+    most_rows,
+    padded,
+    refusal,
+    require_gpu_and_bfloat16,
+    round_up,
+)
+from forge.moe.dispatcher import Dispatched, Layout, count_tokens
 from forge.moe.exchange import ranks_per_host
 
 _NAME = "deepep"
@@ -23,7 +32,7 @@ _NO_EXPERT = -1
 class DeepEpDispatcher(Adapter):
     """Its buffers are queues of a fixed size, through which any number of tokens pass."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, low_latency: bool = False) -> None:
         require_gpu_and_bfloat16(_NAME, layout)
         for what, size, most in (
             ("channels", layout.hidden, _MAX_HIDDEN),
@@ -37,12 +46,14 @@ class DeepEpDispatcher(Adapter):
             raise refusal(_NAME, f"needs trainer.parallelism.ep to be one of {_RANKS}, not {layout.ranks}")
         if ranks_per_host(layout.group) % min(layout.ranks, _RANKS_PER_HOST):
             raise refusal(_NAME, f"needs its ranks on one host, or {_RANKS_PER_HOST} on each: change the placement")
-        super().__init__(layout)
+        if low_latency and layout.ranks > _RANKS_PER_HOST:
+            raise refusal(_NAME, "has a low-latency mode only within a host")
+        super().__init__(layout, low_latency)
         self._buffer = _build_buffer(buffer_class, layout)
 
     def dispatch(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Dispatched:
-        self._roll_call.most(len(tokens))
-        trip = _Trip(self._buffer, self._layout, experts)
+        self._longest(len(tokens))
+        trip = _Trip(self._buffer, self._layout, experts, self._low_latency)
         rows, row_weights, counts = Dispatch.apply(trip, tokens, weights.float())
         return Dispatched(rows, row_weights.to(weights.dtype), counts, trip)
 
@@ -69,12 +80,11 @@ class Sorting:
     experts: Tensor
     """[tokens, top_k]: among this rank's experts, or negative."""
     slots: Tensor
-    """[rows]: each row's place in the flattened `experts`."""
+    """[rows]: each row's place in the flattened `experts`. Rows of padding come last, and point at negatives."""
 
     @staticmethod
     def by_expert(experts: Tensor, rows: int) -> "Sorting":
-        order = experts.flatten().argsort(stable=True)
-        return Sorting(experts, order[len(order) - rows :])
+        return Sorting(experts, _negatives_last(experts.flatten())[:rows])
 
     def spread(self, tokens: Tensor) -> Tensor:
         return tokens.index_select(0, self.slots // self.experts.shape[1])
@@ -86,23 +96,32 @@ class Sorting:
         """Each token's sum. Unlike `index_add`, a bag adds in a fixed order and in float32."""
         if not len(rows):
             return rows.new_zeros(len(self.experts), rows.shape[1])
-        sizes = (self.experts >= 0).sum(1)
-        return torch.nn.functional.embedding_bag(self.slots.argsort(), rows, sizes.cumsum(0) - sizes, mode="sum")
+        here = self.experts >= 0
+        by_token = _negatives_last(self.slots.where(here.flatten()[self.slots], -1))
+        starts = torch.nn.functional.pad(here.sum(1).cumsum(0), (1, 0))  # The last bag takes the padding.
+        return torch.nn.functional.embedding_bag(by_token, rows, starts, mode="sum")[:-1]
 
     def gather_weights(self, weights: Tensor) -> Tensor:
         """Zero for other ranks' experts, as DeepEP adds up what the ranks send back."""
-        return weights.new_zeros(self.experts.numel()).index_copy_(0, self.slots, weights).view_as(self.experts)
+        placed = weights.new_zeros(self.experts.numel()).index_copy_(0, self.slots, weights)
+        return placed.view_as(self.experts).masked_fill_(self.experts < 0, 0)
+
+
+def _negatives_last(keys: Tensor) -> Tensor:
+    """The order of a stable sort."""
+    return keys.masked_fill(keys < 0, torch.iinfo(keys.dtype).max).argsort(stable=True)
 
 
 class _Trip:
-    def __init__(self, buffer: Any, layout: Layout, experts: Tensor) -> None:
-        self._buffer, self._layout, self._tokens = buffer, layout, len(experts)
+    def __init__(self, buffer: Any, layout: Layout, experts: Tensor, low_latency: bool) -> None:
+        self._buffer, self._layout, self._tokens, self._low_latency = buffer, layout, len(experts), low_latency
         self._experts = padded(experts.long(), max(len(experts), 1), value=_NO_EXPERT)
         self._shape = len(self._experts), round_up(layout.hidden, _CHANNEL_MULTIPLE)
 
     def start(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        layout = self._layout
         by_rank, by_host, by_expert, goes_to_rank, _ = self._buffer.get_dispatch_layout(
-            self._experts, self._layout.num_experts
+            self._experts, layout.num_experts
         )
         tokens, experts, weights, counts, self._handle, _ = self._buffer.dispatch(
             padded(tokens, *self._shape),
@@ -112,10 +131,10 @@ class _Trip:
             num_tokens_per_expert=by_expert,
             topk_idx=self._experts,
             topk_weights=padded(weights, len(self._experts)),
+            num_worst_tokens=layout.ranks * max(layout.max_tokens, 1) if self._low_latency else 0,
         )
-        # A copy from pageable memory would wait for the exchange.
-        on_device = torch.tensor(counts, pin_memory=True).to(tokens.device, non_blocking=True)
-        self._sorting = Sorting.by_expert(experts, sum(counts))
+        self._sorting = Sorting.by_expert(experts, most_rows(layout) if self._low_latency else sum(counts))
+        on_device = count_tokens(experts - _NO_EXPERT, len(layout.own) + 1)[1:]
         return self._rows(tokens), self._sorting.spread_weights(weights), on_device
 
     def out(self, tokens: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from forge.errors import RunError
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -36,6 +38,11 @@ class Layout:
     def own(self) -> range:
         """This rank's experts."""
         return range(self.rank * self.num_experts // self.ranks, (self.rank + 1) * self.num_experts // self.ranks)
+
+    def require_room_for(self, tokens: int) -> None:
+        """For low-latency modes, whose buffers cannot grow."""
+        if tokens > self.max_tokens:
+            raise RunError(f"low-latency dispatch is sized for {self.max_tokens} tokens a rank, and got {tokens}")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Dispatch on DeepEP's `HybridEPBuffer`, in its blocking mode: the other drops the tokens that do not fit."""
+"""Dispatch on DeepEP's `HybridEPBuffer`. Its non-blocking mode drops what does not fit, so it gets room for all."""
 
 import os
 from importlib import import_module
@@ -10,7 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from forge.errors import RunError
-from forge.moe.adapter import Adapter, Dispatch, load_class, padded, refusal, require_gpu_and_bfloat16, round_up
+from forge.moe.adapter import (
+    Adapter,
+    Dispatch,
+    load_class,
+    most_rows,
+    padded,
+    refusal,
+    require_gpu_and_bfloat16,
+    round_up,
+)
 from forge.moe.dispatcher import Dispatched, Layout
 from forge.moe.exchange import gather_objects
 
@@ -30,7 +39,7 @@ _SINGLE_HOST_BUILD = b"Multi-node support is not enabled"
 class HybridEpDispatcher(Adapter):
     """All ranks must send as many tokens, so each pads its own to the longest, rounded up to `multiple`."""
 
-    def __init__(self, layout: Layout, multiple: int = TOKEN_MULTIPLE) -> None:
+    def __init__(self, layout: Layout, multiple: int = TOKEN_MULTIPLE, low_latency: bool = False) -> None:
         if multiple <= 0 or multiple % TOKEN_MULTIPLE:
             raise refusal(_NAME, f"pads to a multiple of {TOKEN_MULTIPLE} tokens, which {multiple} is not")
         require_gpu_and_bfloat16(_NAME, layout)
@@ -41,10 +50,12 @@ class HybridEpDispatcher(Adapter):
             raise refusal(_NAME, f"needs a Hopper GPU or later, not {torch.cuda.get_device_name(layout.device)}")
         if not Path(os.environ.get("CUDA_HOME", "") + "/bin/nvcc").exists():
             raise refusal(_NAME, "compiles its kernels as it runs: set CUDA_HOME to a toolkit that has bin/nvcc")
-        super().__init__(layout)
+        super().__init__(layout, low_latency)
         self._multiple = multiple
         self._group = layout.group or _group_of_one()
         self._spans_hosts = _spans_hosts(layout, self._group)
+        if self._spans_hosts and low_latency:
+            raise refusal(_NAME, "has a low-latency mode only within a host")
         if self._spans_hosts and round_up(layout.max_tokens, multiple) > _MAX_TOKENS_ACROSS_HOSTS:
             raise refusal(_NAME, _too_many(layout.max_tokens))
         # Outgrown buffers stay: earlier routes go back through them, and a peer may still be reading one.
@@ -52,13 +63,13 @@ class HybridEpDispatcher(Adapter):
         self._grow(round_up(max(layout.max_tokens, _LEAST_CAPACITY), multiple))
 
     def dispatch(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Dispatched:
-        length = round_up(self._roll_call.most(len(tokens)), self._multiple)
+        length = round_up(self._longest(len(tokens)), self._multiple)
         if length > self._capacity:
             if self._spans_hosts and length > _MAX_TOKENS_ACROSS_HOSTS:
                 raise RunError(f"trainer.backend.dispatcher={_NAME} {_too_many(length)}")
             self._grow(max(length, 2 * self._capacity))  # Each size compiles kernels of its own.
         chosen, dense_weights = dense_routing(experts, weights, length, self._layout.num_experts)
-        trip = _Trip(self._buffers[-1], chosen, len(tokens))
+        trip = _Trip(self._buffers[-1], chosen, len(tokens), most_rows(self._layout) if self._low_latency else None)
         rows, row_weights, counts = Dispatch.apply(trip, tokens, dense_weights)
         return Dispatched(rows, row_weights.to(weights.dtype), counts, trip)
 
@@ -74,6 +85,7 @@ class HybridEpDispatcher(Adapter):
             num_sms_dispatch_api=None if self._spans_hosts else sms,
             num_sms_combine_api=None if self._spans_hosts else sms,
             num_sms_preprocessing_api=sms,
+            enable_custom_allgather=self._low_latency,  # Of the routing: a kernel, which a CUDA graph can hold.
         )
         self._buffers.append(buffer)
 
@@ -117,12 +129,17 @@ def _spans_hosts(layout: Layout, group: dist.ProcessGroup) -> bool:
 
 
 class _Trip:
-    def __init__(self, buffer: Any, chosen: Tensor, tokens: int) -> None:
-        self._buffer, self._chosen, self._tokens = buffer, chosen, tokens
+    def __init__(self, buffer: Any, chosen: Tensor, tokens: int, rows: int | None) -> None:
+        """Without a number of `rows`, the library waits for the device to count them."""
+        self._buffer, self._chosen, self._tokens, self._rows = buffer, chosen, tokens, rows
 
     def start(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, weights, _, counts, self._handle = self._buffer.dispatch_with_permute(
-            hidden=padded(tokens, len(self._chosen)), routing_map=self._chosen, probs=weights
+            hidden=padded(tokens, len(self._chosen)),
+            routing_map=self._chosen,
+            probs=weights,
+            num_permuted_tokens=self._rows,
+            non_blocking=self._rows is not None,
         )
         self._rows = len(rows)
         return rows, weights, counts.to(rows.device, non_blocking=True)

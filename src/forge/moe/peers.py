@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forge.errors import RunError
 from forge.moe.dispatcher import Layout, destinations
 from forge.moe.exchange import PeerTimeoutError, agree_on_name, share
 from forge.moe.kernels.barrier import Barrier
@@ -112,8 +111,8 @@ class PeerHop:
 
     def _make_room(self, tokens: int) -> int:
         """Wait until the boxes are free, and return the slots that each sender gets."""
-        if self._low_latency and tokens > self._capacity:
-            raise RunError(f"low-latency dispatch is sized for {self._capacity} tokens a rank, and got {tokens}")
+        if self._low_latency:
+            self._layout.require_room_for(tokens)
         self._barrier.meet(tokens)
         if self._low_latency:
             return self._capacity
