@@ -47,7 +47,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
     settings = GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1, num_return_sequences=GROUP_SIZE)
     # Pages shorter than the prompt let a group share it, which the default of 256 would not.
-    batching = ContinuousBatchingConfig(page_size=32, num_blocks=256, max_batch_tokens=512, return_logprobs=True)
+    batching = ContinuousBatchingConfig(block_size=32, num_blocks=256, max_batch_tokens=512, return_logprobs=True)
     with model.continuous_batching_context_manager(settings, continuous_batching_config=batching) as manager:
 
         def continuous() -> None:

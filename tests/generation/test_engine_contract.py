@@ -202,6 +202,19 @@ def test_updates_reach_every_architecture_and_layout(model_folder, engine, archi
 
 
 @pytest.mark.vllm
+@pytest.mark.actors
+@pytest.mark.parametrize(
+    "scheduler", [{}, {"scheduler_cls": "vllm.v1.core.sched.scheduler.Scheduler", "async_scheduling": False}]
+)
+def test_samples_that_vllm_preempts_keep_their_logprobs_also_with_a_users_scheduler(model_folder, scheduler):
+    # Each sample grows to three blocks of the five that are free.
+    tight = {"block_size": 128, "num_gpu_blocks_override": 6, "max_model_len": 384}
+    request = Request(PROMPT, 4, 300, temperature=0.7)
+    with Serving("vllm", model_folder(), max_batch_size=4, engine_args=tight | scheduler) as serving:
+        assert_drawn_from(serving.serve(), request, *serving.generate(request))
+
+
+@pytest.mark.vllm
 def test_a_setting_that_vllm_refuses_is_named(model_folder):
     with pytest.raises(InputError, match="vLLM refuses its settings: gpu_memory_utilization: "):
         Serving("vllm", model_folder(), engine_args={"gpu_memory_utilization": 2.0})

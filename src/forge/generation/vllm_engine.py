@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from forge.config.model import ModelSpec
@@ -22,6 +23,7 @@ from forge.generation.engine import Request, require_recording, require_weights
 from forge.generation.vllm_adapter import ADAPTER, adapter_arguments
 from forge.generation.vllm_args import CPU_CACHE_BYTES, SHARED_CACHE_SHARE
 from forge.generation.vllm_routing import layers_with_experts, with_routing
+from forge.generation.vllm_scheduler import holding_logprobs, logprobs_of
 from forge.rl.types import Episode
 from forge.weights.manifest import Manifest
 
@@ -66,7 +68,10 @@ class VllmEngine:
         for key in arguments.keys() - known:
             raise InputError(f"unknown key policy.engine_args.{key}; {suggest(key, known)}")
         try:
-            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            # With a server's limits a large card prefills 8,192 tokens a pass, and without them 2,048.
+            self._llm = AsyncLLM.from_engine_args(
+                AsyncEngineArgs(**holding_logprobs(arguments)), usage_context=UsageContext.OPENAI_API_SERVER
+            )
         except ValidationError as error:
             raise InputError(_refusal(error, router_replay)) from None
         self._spec = spec
@@ -110,8 +115,7 @@ class VllmEngine:
             ignore_eos=True,
             stop_token_ids=sorted(request.stop_ids),
             logprobs=0,
-            # With an object or a message for every token, this process would be slower than the GPU.
-            flat_logprobs=True,
+            # With text or a message for every token, this process would be slower than the GPU.
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -181,14 +185,10 @@ def _refusal(error: ValidationError, router_replay: bool) -> str:
 def _episode(output: Any, versions: list[tuple[int, int]], request: Request) -> Episode:
     if output.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
-    token_ids, flat = tuple(output.token_ids), output.logprobs
-    # Each position's entries start with the token that was drawn.
-    if tuple(flat.token_ids[start] for start in flat.start_indices) != token_ids:
-        raise RuntimeError("vLLM's log-probs are not those of the tokens that it drew")
+    token_ids, logprobs = tuple(output.token_ids), logprobs_of(output)
     tags: list[int] = []
     for version, first in versions:
         tags[first:] = [version] * (len(token_ids) - first)
-    logprobs = tuple(flat.logprobs[start] for start in flat.start_indices)
     return Episode(token_ids, logprobs, tuple(tags), truncated=token_ids[-1] not in request.stop_ids)
 
 
