@@ -94,8 +94,9 @@ def replay_with_new_routing(dispatcher, layout):
         dispatcher.check()
         torch.testing.assert_close(results, round_trip(build("torch", layout)), atol=0, rtol=0)
 
-    with pytest.raises(RunError, match="sized for 64 tokens a rank, and got 128"):
-        dispatcher.dispatch(*(tensor.repeat(2, 1) for tensor in (tokens, experts, weights)))
+    if layout.ranks > 1:  # Alone, `fused` has no buffer to outgrow.
+        with pytest.raises(RunError, match="sized for 64 tokens a rank, and got 128"):
+            dispatcher.dispatch(*(tensor.repeat(2, 1) for tensor in (tokens, experts, weights)))
 
 
 def in_bfloat16(world, name, cases):
