@@ -27,23 +27,29 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     spec = ModelSpec(folder, folder, "bfloat16" if on_gpu else "float32")
     model = load_model(spec, getattr(torch, spec.dtype)).to(limits.device())
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS)
-    engine = TorchEngine(spec, max_batch_size=256)
+    engines = {"embedded engine": TorchEngine(spec, 256)}
+    if on_gpu:
+        engines["the same, compiled"] = TorchEngine(spec, 256, compiled=True)
     shards = [Shard(key, t, (0,) * t.ndim, tuple(t.shape), t.dtype) for key, t in weights_of(model).items()]
     channel = SharedMemoryChannel(on_gpu)
-    asyncio.run(engine.load_weights(asyncio.run(channel.publish(0, 0, shards))))
+    manifest = asyncio.run(channel.publish(0, 0, shards))
 
     def prompts() -> torch.Tensor:
         """New ones for every run, so that no prefix cache carries over."""
         return torch.randint(model.config.vocab_size, (GROUPS, PROMPT_TOKENS))
 
-    async def forge() -> None:
+    async def forge(engine: TorchEngine) -> None:
         await asyncio.gather(*(engine.generate(Request(tuple(p), GROUP_SIZE, NEW_TOKENS)) for p in prompts().tolist()))
 
     def generate() -> None:
         output = model.generate(prompts().repeat_interleave(GROUP_SIZE, 0).to(limits.device()))
         assert output.shape[1] == PROMPT_TOKENS + NEW_TOKENS
 
-    times = {"embedded engine": limits.seconds(lambda: asyncio.run(forge())), "generate": limits.seconds(generate)}
+    times = {}
+    for label, engine in engines.items():
+        asyncio.run(engine.load_weights(manifest))
+        times[label] = limits.seconds(lambda engine=engine: asyncio.run(forge(engine)))
+    times["generate"] = limits.seconds(generate)
 
     settings = GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1, num_return_sequences=GROUP_SIZE)
     # Pages shorter than the prompt let a group share it, which the default of 256 would not.

@@ -25,9 +25,10 @@ def settings(work: Workload, folder: Path, steps: int, others: dict[str, Any]) -
         "vllm_importance_sampling_correction": False,
         "use_vllm": True,
         "vllm_mode": "colocate",
-        "vllm_gpu_memory_utilization": 0.25,
+        "vllm_gpu_memory_utilization": 0.15,
         "vllm_max_model_length": work.prompt_tokens + work.response_tokens,
-        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []},
+        # TRL decodes the text itself. It cannot do without the log-probs.
+        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": [], "detokenize": False, "flat_logprobs": True},
     }
     on_cpu = {"use_cpu": True, "generation_kwargs": {"min_new_tokens": work.response_tokens}}
     return GRPOConfig(

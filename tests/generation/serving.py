@@ -18,14 +18,16 @@ TOLERANCE = 0.2 if ON_GPU else 1e-4
 
 
 class Serving:
-    def __init__(self, name, folder, tensor_parallel=1, router_replay=False, adapter=None, dtype=DTYPE, **policy):
+    def __init__(
+        self, name, folder, tensor_parallel=1, router_replay=False, adapter=None, dtype=DTYPE, compiled=False, **policy
+    ):
         self.folder, self._dtype = folder, getattr(torch, dtype)
         self._runner = asyncio.Runner()
         self.channel = SharedMemoryChannel(ON_GPU)
         self._versions = count()
 
         async def start():
-            engine = EngineSpec(name, tensor_parallel, gpu_sharers=8, router_replay=router_replay)
+            engine = EngineSpec(name, tensor_parallel, gpu_sharers=8, router_replay=router_replay, compiled=compiled)
             return engine.start(tiny.spec(folder, dtype, synced_adapter=adapter), PolicyConfig(**policy))
 
         self.engine = self.run(start())

@@ -40,13 +40,19 @@ def test_a_waiting_group_joins_as_soon_as_there_is_room(model_folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("architecture", "dtype"),
-    [*product(["qwen3", "mistral", "gemma2"], ["float32", "bfloat16"]), ("qwen3_moe", "bfloat16")],
+    ("architecture", "dtype", "compiled"),
+    [
+        *product(["qwen3", "mistral", "gemma2"], ["float32", "bfloat16"], [False]),
+        *product(["qwen3_moe"], ["bfloat16"], [False, True]),
+        ("qwen3", "float32", True),
+    ],
 )
-def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(model_folder, architecture, dtype):
+def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(
+    model_folder, architecture, dtype, compiled
+):
     requests = [Request((1, 9, 20)[: 1 + n % 3], 1 + n, 10 + 9 * n, seed=100 * n) for n in range(6)]
     requests.append(Request(tuple(range(7, 57)) * 2, 2, 120))
-    with Serving("torch", model_folder(architecture), dtype=dtype, max_batch_size=11) as serving:
+    with Serving("torch", model_folder(architecture), dtype=dtype, compiled=compiled, max_batch_size=11) as serving:
         shapes = watch_inputs(serving)
         for seed in (0, 1):
             model = serving.serve(seed)

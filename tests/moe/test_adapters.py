@@ -34,6 +34,7 @@ def test_a_missing_package_is_refused_with_what_to_build(name):
         ("deepep", {"top_k": 33}, "at most 32 experts for a token, not 33"),
         ("deepep", {"num_experts": 129}, "at most 128 experts on a rank, not 129"),
         ("hybridep", {"hidden": 24}, "16 divides, not 24"),
+        ("hybridep", {"hidden": 112}, "at least 128, not 112"),
     ],
 )
 def test_a_layout_that_the_library_cannot_serve_is_refused_with_a_way_out(name, change, cause):

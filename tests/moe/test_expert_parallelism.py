@@ -148,7 +148,9 @@ def in_bfloat16(world, folder, groups, dispatcher):
 def test_bfloat16_gradients_are_close(model_folder, ranks, dispatcher, gpu):
     skip_without_the_library(dispatcher, ranks)
     # Every token uses every expert, so rounding cannot change the routing.
-    folder = model_folder("mixtral", num_experts_per_tok=4)
+    folder = model_folder(
+        "mixtral", num_experts_per_tok=4, **({"hidden_size": 128} if dispatcher == "hybridep" else {})
+    )
     groups = plain.on_policy(plain.load(folder), tiny.groups(), 0.7)
     actual = on_ranks(ranks, in_bfloat16, folder, groups, dispatcher, gpu=gpu)[0]
     plain.assert_same_tensors(actual, expected_gradients(folder, groups), tolerance=0.1)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.training import causal_lm
+from forge.training.attention import Layer, PackedAttention
 from forge.training.causal_lm import CausalLM
 from forge.training.loading import load_model
 from forge.training.packing import MicroBatch, episodes_of, pack
@@ -131,3 +132,13 @@ def test_a_model_that_is_no_causal_lm_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5"}))
     with pytest.raises(InputError, match="not a causal language model"):
         load_model(tiny.spec(str(tmp_path)), torch.float32)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gradients_of_a_shared_prompt_are_added_in_float32(device):
+    batch = MicroBatch().add([0], [[0, 0]] * 400)
+    query, key, value = (torch.zeros(1, 1, len(batch), 8, dtype=torch.bfloat16, device=device) for _ in range(3))
+    output = PackedAttention(batch.spans, torch.device(device))(query, key, value.requires_grad_(), Layer(1.0))
+    output.sum().backward()
+    # Each episode gives half of its attention to the prompt. In bfloat16, 128 + 0.5 is 128.
+    assert value.grad[0, 0, :, 0].tolist() == [201] + [0.5] * 400

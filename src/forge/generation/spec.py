@@ -32,4 +32,4 @@ class EngineSpec:
 
         from forge.generation.torch_engine import TorchEngine
 
-        return TorchEngine(model, config.max_batch_size, self.router_replay)
+        return TorchEngine(model, config.max_batch_size, self.router_replay, self.compiled)

@@ -17,6 +17,7 @@ from forge.generation.sampling import Sample
 from forge.moe.recording import experts_modules, recording
 from forge.rl.types import Episode
 from forge.training.causal_lm import CausalLM
+from forge.training.compiling import compile_model
 from forge.training.loading import empty_model, load_model, weights_of
 from forge.training.lora import adapters_of, add_adapters
 from forge.weights.blocks import place
@@ -27,7 +28,10 @@ from forge.weights.manifest import Manifest
 class TorchEngine:
     """One thread runs the model, so a swap of weights falls between two steps by itself."""
 
-    def __init__(self, spec: ModelSpec, max_batch_size: int, router_replay: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, max_batch_size: int, router_replay: bool = False, compiled: bool = False
+    ) -> None:
+        """`compiled` applies on a GPU, where a step is mostly small kernels."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.lm = CausalLM(_starting_model(spec, device).requires_grad_(False))
         self._spec = spec
@@ -37,6 +41,7 @@ class TorchEngine:
         self._max_batch_size = max_batch_size
         self._version: int | None = None
         self._calibrated = False
+        self._compiled = compiled and device.type == "cuda"
         self._decoder: Decoder | None = None
         self._thread = ThreadPoolExecutor(1, "forge-engine")
         self._arrived: list[Sequence[Sample]] = []
@@ -101,6 +106,8 @@ class TorchEngine:
         if not self._calibrated:
             self.lm.calibrate(self._spec.max_tokens)
             self._calibrated = True
+            if self._compiled:
+                compile_model(self.lm)
         self._version = manifest.version
         return time.perf_counter() - began
 

@@ -28,6 +28,8 @@ TOKEN_MULTIPLE = 64
 """For each context-parallel rank."""
 _CHANNEL_MULTIPLE, _EXPERT_MULTIPLE = 16, 4
 _LEAST_CAPACITY = 512
+# With fewer, the library aborts over a buffer of no bytes.
+_LEAST_CHANNELS = 128
 # Set by the depth of an InfiniBand queue.
 _MAX_TOKENS_ACROSS_HOSTS = 21824
 # Nothing runs beside an exchange, so on one host it may take far more than the library's default of 24.
@@ -45,6 +47,8 @@ class HybridEpDispatcher(Adapter):
         require_gpu_and_bfloat16(_NAME, layout)
         if layout.hidden % _CHANNEL_MULTIPLE:
             raise refusal(_NAME, f"needs a hidden size that {_CHANNEL_MULTIPLE} divides, not {layout.hidden}")
+        if layout.hidden < _LEAST_CHANNELS:
+            raise refusal(_NAME, f"needs a hidden size of at least {_LEAST_CHANNELS}, not {layout.hidden}")
         self._buffer_class = load_class(_NAME, "HybridEPBuffer", "hybrid-ep")
         if torch.cuda.get_device_capability(layout.device) < (9, 0):
             raise refusal(_NAME, f"needs a Hopper GPU or later, not {torch.cuda.get_device_name(layout.device)}")

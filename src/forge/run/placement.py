@@ -196,7 +196,8 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
                 f"services.policy.procs={ranks} needs vLLM, and the engine is torch, {why}; "
                 "use services.policy.num_replicas"
             )
-        return EngineSpec(name, router_replay=config.trainer.router_replay), f"torch, {why}"
+        spec = EngineSpec(name, router_replay=config.trainer.router_replay, compiled=config.trainer.compile)
+        return spec, f"torch, {why}"
 
     if not installed:
         raise InputError('policy.engine=vllm, but vLLM is not installed; in the checkout run pip install ".[vllm]"')

@@ -76,11 +76,13 @@ class PackedAttention:
         self._queries = [len(span.tokens) for span in spans]
         self._keys = [len(span.prefix) + len(span.tokens) for span in spans]
         ranges = [torch.arange(part.start, part.stop) for span in spans for part in (span.prefix, span.tokens)]
-        self._gather = torch.cat(ranges).to(device)
+        self.sources = torch.cat(ranges).to(device)
+        """The token that each gathered key is a copy of."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        query = query[0].transpose(0, 1)  # [tokens, heads, dim]
-        key, value = (tensor[0].transpose(0, 1).index_select(0, self._gather) for tensor in (key, value))
+        # To [tokens, heads, dim]. Indexing with 0 would cost a copy in the backward pass.
+        query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+        key, value = (_Gather.apply(tensor, self) for tensor in (key, value))
         kernel = self._flash if _flash_serves(query, value, layer) else self._span_by_span
         return kernel(query, key, value, layer)[None]
 
@@ -109,6 +111,26 @@ class PackedAttention:
     def _boundaries(self) -> Tensor:
         both = [[0, *accumulate(lengths)] for lengths in (self._queries, self._keys)]
         return torch.tensor(both, dtype=torch.int32, device=self._device)
+
+    @cached_property
+    def copies(self) -> tuple[Tensor, Tensor]:
+        """The gathered keys in the order of their tokens, and where each token's begin among them."""
+        tokens, places = self.sources.sort(stable=True)
+        return places, torch.searchsorted(tokens, torch.arange(sum(self._queries), device=self._device))
+
+
+class _Gather(torch.autograd.Function):
+    """On a GPU, `index_select` would add a prompt's gradients slowly, in any order, and round after each."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, packed: PackedAttention) -> Tensor:
+        ctx.packed, ctx.shape = packed, rows.shape
+        return rows.index_select(0, packed.sources)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        places, starts = ctx.packed.copies
+        return F.embedding_bag(places, gradient.flatten(1), starts, mode="sum").view(ctx.shape), None
 
 
 def _flash_serves(query: Tensor, value: Tensor, layer: Layer) -> bool:
