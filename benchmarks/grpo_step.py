@@ -17,12 +17,17 @@ import torch
 
 from benchmarks import limits, reward
 from benchmarks.watching import Watched, watch
-from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
+from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, VLLM_ARGUMENTS, WORKLOADS, Workload
 
 WARM_UP_STEPS = 2
 TRAINERS = {"trl": "TRL", "age0": "Forge, age 0", "age1": "Forge, age 1", "vllm": "Bare vLLM"}
 # Four groups a pass, which take 72 GB: with fewer, the GPU waits for Python. On an 80 GB card, override it with 8192.
-_ON_A_GPU = {"compile": True, "max_tokens_per_microbatch": 17408}
+_ON_A_GPU = {
+    "trainer": {"compile": True, "max_tokens_per_microbatch": 17408, "defer_fsdp_grad_sync": True},
+    "policy": {"engine_args": VLLM_ARGUMENTS},
+    # A group's pass takes Python longer to launch than the GPU to run, so two take turns.
+    "services": {"ref_model": {"num_replicas": 2}},
+}
 _FORGE_ROW = {
     "step": "main_perf/step/total_duration_avg_s",
     "sampling": "main_perf/continuous_training/waiting_for_buffer/duration_avg_s",
@@ -52,10 +57,12 @@ def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: lis
         "max_policy_age": age,
         "loss": {"beta": BETA},
         "policy": {"sampling_params": {"ignore_eos": True}},
-        "trainer": {"optimizer": {"lr": LEARNING_RATE}, **(_ON_A_GPU if work.on_gpu else {})},
+        "trainer": {"optimizer": {"lr": LEARNING_RATE}},
         "checkpoint": {"keep": 0},
         "services": {"reward_actor": {"threads": 1}},
     }
+    for section, settings in _ON_A_GPU.items() if work.on_gpu else ():
+        config[section] |= settings
     (folder / "forge.yaml").write_text(json.dumps(config))
     command = [sys.executable, "-m", "apps.grpo.main", f"--config={folder / 'forge.yaml'}", *overrides]
     watched = watch(command, work.on_gpu, output / "metrics.jsonl", first_line=2, last_line=1 + steps)

@@ -25,7 +25,7 @@ def settings(work: Workload, folder: Path, steps: int, others: dict[str, Any]) -
         "vllm_importance_sampling_correction": False,
         "use_vllm": True,
         "vllm_mode": "colocate",
-        "vllm_gpu_memory_utilization": 0.15,
+        "vllm_gpu_memory_utilization": 0.12,
         "vllm_max_model_length": work.prompt_tokens + work.response_tokens,
         # TRL decodes the text itself. It cannot do without the log-probs.
         "generation_kwargs": {"ignore_eos": True, "stop_token_ids": [], "detokenize": False, "flat_logprobs": True},

@@ -18,6 +18,8 @@ from forge.training.loading import empty_model
 from forge.training.packing import MicroBatch
 
 BETA, GROUP_SIZE, LEARNING_RATE = 0.04, 8, 1e-6
+# With the worker in a process of its own, vLLM schedules the next token while it launches this one.
+VLLM_ARGUMENTS = {"distributed_executor_backend": "mp"}
 SMOLLM2_135M = AutoConfig.for_model(**MODELS["SmolLM2-135M"])
 QWEN3_1_7B = AutoConfig.for_model(**MODELS["Qwen3-1.7B"])
 

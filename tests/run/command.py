@@ -76,7 +76,10 @@ class Command:
         assert not [psutil.Process(pid).cmdline() for pid in self.pids()]
         # This run's processes are gone, so what a live one maps belongs to a test that runs beside this one.
         new = set(os.listdir("/dev/shm")) - self._shared_memory
-        wait_until(lambda: not unused_shared_memory(new))
+        try:
+            wait_until(lambda: not unused_shared_memory(new))
+        except AssertionError:
+            raise AssertionError(f"left in /dev/shm: {unused_shared_memory(new)}") from None
         return self
 
     def wait_for_step(self, step):

@@ -80,7 +80,7 @@ class PackedAttention:
         """The token that each gathered key is a copy of."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        # To [tokens, heads, dim]. Indexing with 0 would cost a copy in the backward pass.
+        # To [tokens, heads, dim]. The backward pass of indexing would fill a tensor with zeros first.
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         key, value = (_Gather.apply(tensor, self) for tensor in (key, value))
         kernel = self._flash if _flash_serves(query, value, layer) else self._span_by_span
