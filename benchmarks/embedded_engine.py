@@ -53,6 +53,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
     settings = GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1, num_return_sequences=GROUP_SIZE)
     # Pages shorter than the prompt let a group share it, which the default of 256 would not.
+    # Later releases of transformers prefer the name `page_size`, which 5.17 lacks.
     batching = ContinuousBatchingConfig(block_size=32, num_blocks=256, max_batch_tokens=512, return_logprobs=True)
     with model.continuous_batching_context_manager(settings, continuous_batching_config=batching) as manager:
 

@@ -62,6 +62,7 @@ def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(
                     expected = plain.logprobs(model, request.prompt_ids, episode.token_ids, 1)
                     errors = (torch.tensor(episode.logprobs) - expected).abs()
                     assert errors.max() < 1e-4 if dtype == "float32" else errors.mean() < 0.05
+    assert hasattr(serving.engine.lm.model.model.layers[0].forward, "_torchdynamo_orig_callable") == compiled
     assert len(shapes) < 20  # Of more than 120 steps, Python ran only the prefills and the new sizes.
 
 

@@ -70,10 +70,10 @@ def equal_torch(dispatcher, layout):
     torch.testing.assert_close(_trial(dispatcher, layout), _trial(build("torch", layout), layout), atol=0, rtol=0)
 
 
-def replay_with_new_routing(dispatcher, layout):
+def replay_with_new_routing(dispatcher, layout, length):
     """The inputs are small integers, so that no sum is rounded."""
     count, like = layout.num_experts, {"device": layout.device, "dtype": layout.dtype}
-    tokens, weights = (torch.zeros(layout.max_tokens, width, **like) for width in (layout.hidden, 3))
+    tokens, weights = (torch.zeros(length, width, **like) for width in (layout.hidden, 3))
     experts = torch.arange(3, device=layout.device).repeat(len(tokens), 1)
 
     def round_trip(dispatcher):
@@ -87,7 +87,7 @@ def replay_with_new_routing(dispatcher, layout):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = round_trip(dispatcher)
     torch.manual_seed(layout.rank)
-    for popularity in (0, -100 * torch.arange(count), torch.rand(count)):  # The second fills every row of rank 0.
+    for popularity in (0, -100 * torch.arange(count), torch.rand(count)):  # The second sends all to rank 0.
         tokens.random_(-2, 3), weights.random_(1, 3)
         experts.copy_((torch.rand(len(tokens), count) + popularity).topk(3).indices)
         graph.replay()
@@ -95,7 +95,7 @@ def replay_with_new_routing(dispatcher, layout):
         torch.testing.assert_close(results, round_trip(build("torch", layout)), atol=0, rtol=0)
 
     if layout.ranks > 1:  # Alone, `fused` has no buffer to outgrow.
-        with pytest.raises(RunError, match="sized for 64 tokens a rank, and got 128"):
+        with pytest.raises(RunError, match="sized for 64 tokens a rank, and got"):
             dispatcher.dispatch(*(tensor.repeat(2, 1) for tensor in (tokens, experts, weights)))
 
 
@@ -105,7 +105,11 @@ def in_bfloat16(world, name, cases):
     dispatcher = build(name, layout)
     for case, checked in product(cases, (dispatcher, build("torch", layout))):
         check_layer(checked, layout, case, tolerance=0.03)
-    (replay_with_new_routing if name.endswith("+low_latency") else equal_torch)(dispatcher, layout)
+    if name.endswith("+low_latency"):
+        for length in (37, layout.max_tokens):
+            replay_with_new_routing(dispatcher, layout, length)
+    else:
+        equal_torch(dispatcher, layout)
     return True
 
 
