@@ -71,5 +71,5 @@ class Workload:
 WORKLOADS = {
     "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, trl_microbatch=32),
     "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, trl_microbatch=8),
-    "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, trl_microbatch=16),
+    "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, trl_microbatch=4),
 }
