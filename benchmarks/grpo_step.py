@@ -80,8 +80,8 @@ def _lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def typical(values: list[float]) -> float:
-    """The median over pairs of neighbouring steps, as at age 1 long and short steps can take turns."""
+def over_pairs(values: list[float]) -> float:
+    """The median over pairs of neighbouring steps, for age 1, at which long and short steps can take turns."""
     return median(map(fmean, pairwise(values))) if len(values) > 1 else values[0]
 
 
@@ -100,6 +100,7 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
             if {row["tokens"] for row in rows} != {work.prompts * GROUP_SIZE * work.response_tokens}:
                 raise SystemExit(f"{TRAINERS[key]} sampled {[row['tokens'] for row in rows]} tokens in its steps")
             columns, timed = _FORGE_ROW.keys() & rows[0].keys(), rows[WARM_UP_STEPS:]
+            typical = over_pairs if key == "age1" else median
             results[TRAINERS[key]] = watched, {k: typical([row[k] for row in timed]) for k in columns}
             print(f"{TRAINERS[key]}: {results[TRAINERS[key]]}", file=sys.stderr)
     report(name, floor, results, arguments.chart)

@@ -206,7 +206,7 @@ class TrainerConfig:
     dtype: str = "auto"
     """All roles compute in `float32` or `bfloat16`; `auto` is bfloat16 on a GPU. Master weights are float32."""
     compile: bool = False
-    """Compile the model for the trainer, the reference and vLLM: a slower start, then faster steps in less memory."""
+    """Compile the model, on a GPU for the policy too: a slower start, then faster steps in less memory."""
     max_tokens_per_microbatch: int = 8192
     """For each rank. Bounds activation memory and never changes the gradient. A longer sequence goes alone."""
     activation_checkpointing: bool = False
