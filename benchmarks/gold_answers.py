@@ -30,6 +30,7 @@ class Case:
     form: str
     response: str
     score: int
+    truncated: bool = False
 
 
 def marked(answer: str) -> dict[str, str]:
@@ -88,6 +89,11 @@ def answer_cases(answer: str) -> Iterator[Case]:
         other = changed(answer)
         yield from (Case("one part changed", response, 0) for response in marked(other).values())
     yield Case("right only earlier", rf"I get \boxed{{{answer}}}. Checking it again gives \boxed{{{other}}}.", 0)
+    yield Case("marked, then more", rf"It is \boxed{{{answer}}}. Wait, he also has ${other}$ hats.", 1)
+    yield Case("only after the mark", rf"It is \boxed{{{other}}}. Wait, he also has ${answer}$ hats.", 0)
+    yield Case("truncated after the box", rf"It is \boxed{{{answer}}}. To check it, take 2", 1, truncated=True)
+    for cut in (f"So far we have ${answer}$, and the total is", f"#### {answer}", rf"It is \boxed{{{answer}"):
+        yield Case("truncated before the end", cut, 0, truncated=True)
     for first, second in ((answer, other), (other, answer)):
         yield Case("hedged", rf"It is $\boxed{{{first}}}$ or $\boxed{{{second}}}$.", 0)
         yield Case("hedged", f"<answer>{first}</answer>\n<answer>{second}</answer>", 0)
@@ -122,7 +128,7 @@ def file_cases(path: str) -> Iterator[tuple[Row, list[Case]]]:
 
 async def scored(service: Service, path: str) -> AsyncIterator[tuple[Row, list[Case], Group]]:
     async def score(row: Row, cases: list[Case]) -> tuple[Row, list[Case], Group]:
-        episodes = tuple(Episode((), (), (), response=case.response) for case in cases)
+        episodes = tuple(Episode((), (), (), response=case.response, truncated=case.truncated) for case in cases)
         return row, cases, await service.score.route(Group(Prompt(Slot(1, 0), row, (), held_out=True), episodes))
 
     waiting = file_cases(path)
@@ -148,7 +154,7 @@ async def check(paths: list[str], workers: int) -> int:
                 forms = [key for key in sent if key[0] == score]
                 print(f"  must score {score}: {sum(map(passed.get, forms))} of {sum(map(sent.get, forms))}")
                 for key in forms:
-                    print(f"    {key[1]:<22}{passed[key]:>6} of {sent[key]}")
+                    print(f"    {key[1]:<26}{passed[key]:>6} of {sent[key]}")
             wrong += sent.total() - passed.total()
     finally:
         await shutdown()

@@ -82,6 +82,28 @@ RIGHT = lines(r"""
     The answer is 18!
     答案是18。
     Всего 18 яиц
+    \boxed{18}. Wait, I forgot one: it is 19.
+    The answer is 18. No, it is 19.
+    It looks like \boxed{18}, but it is 19.
+    \boxed{18}. Wait, let me check. That is wrong: it is 19.
+    \boxed{18}. He has to wait 5 minutes.
+    \boxed{18}. The answer is correct.
+    The result is \boxed{18}. I put it in \boxed{} as asked.
+    So it is \boxed{18}. Mark the solution with \boxed
+    It is \boxed{18}, in the \boxed command.
+    <answer>18</answer> goes in <answer></answer>
+    The answer is about 18. That took 3 steps.
+    Answer:⏎1. Add 9 and 9.⏎2. That makes 18.
+    Answer: A total of 18 eggs.
+    \boxed{\textbf{(B) } 18}
+    The answer is B) 18.
+    \boxed{18^{\text{th}}}
+    \boxed{\$18/\text{hour}}
+    \boxed{18\,\mathrm{m\,s^{-1}}}
+    \boxed{18 \text{个}}
+    答案是１８。
+    __18__
+    It is 1.8 x 10^1.
 """)
 WRONG = lines(r"""
     I do not know.
@@ -118,14 +140,11 @@ WRONG = lines(r"""
     It is not 18.
     She has 18, and then buys one, so she has 19.
     \boxed{18}. On second thoughts, \boxed{19}.
-    \boxed{18}. Wait, I forgot one: it is 19.
     \boxed{18}⏎The final answer is 19.
-    The answer is 18. No, it is 19.
     <answer>19</answer> with 18 left
     She has 18.⏎#### 19
     <think>It is \boxed{18}
     <think>\boxed{18}</think>I do not know.
-    It looks like \boxed{18}, but it is 19.
     So x = 19 or x = 18.
     It is minus 18.
     It is 18 and a half.
@@ -165,7 +184,6 @@ WRONG = lines(r"""
     \boxed{\frac{18}{0}}
     She makes $\boxed{20}$ dollars instead of 18.
     It is $\boxed{20}$. However, if she ate 1 more it would be 18.
-    \boxed{18}. Wait, let me check. That is wrong: it is 19.
     What is 9 * 2?
     What is 36 / 2?
     <tool_call>{"name": "calculator", "arguments": {"expression": "9 * 2"}}</tool_call>
@@ -175,6 +193,12 @@ WRONG = lines(r"""
     \boxed{2(9)}
     \boxed{\sqrt{324}}
     \boxed{12 6}
+    \boxed{36:2}
+    \boxed{10}. He has to wait 18 minutes.
+    The answer is 10. Actually, 18 is the number of hens.
+    \boxed{18} or \boxed{19
+    \boxed{(A) 18 (B) 19}
+    It is 18 x 10^3.
 """)
 
 
@@ -225,6 +249,28 @@ FORMULAS = [
     ("204_5", "204_{5}", "204_6"),
     (r"\text{east}", "East", "seat"),
     (r"\text{(B)}", "B", r"\text{(B) or (C)}"),
+    (r"\text{New York}", "new york", "York"),
+    ("1:2:3", "2 : 4 : 6", "1:3:2"),
+    ("1:2:3", "a:b:c = 1:2:3", "1:1:6"),
+    (r"1:\sqrt{3}:2", r"2:2\sqrt3:4", r"\frac{1}{2\sqrt3}"),
+    ("1:2", r"3 \text{ to } 6", "2:1"),
+    ("3:10", r"\frac{3}{10}", "10:3"),
+    (r"\frac16", r"1 \colon 6", "1:2:3"),
+    ("6.02e23", r"6.02 \times 10^{23}", r"6.02 \times 10^{22}"),
+    (r"6.02 \cdot 10^{23}", "6.02 × 10²³", "6.02e-23"),
+    ("0.00012", "1.2 x 10⁻⁴", "1.2 x 10⁴"),
+    ("1.2e-4", "1.2*10**-4", "1.2*10^(-3)"),
+    ("-1000", "-10^3", "10^-3"),
+    ("x^{10}", "x¹⁰", "x¹"),
+    ("2.75", "2¾", "¾"),
+    (r"\frac16", r"0.1\overline{6}", r"0.\overline{16}"),
+    (r"\frac13", r"33\frac13\%", r"33\%"),
+    (r"\frac{\pi}{2}", "pi/2", "2*pi"),
+    (r"\sqrt{x+1}", "√(x+1)", "sqrt(x)+1"),
+    (r"\sqrt[3]{2}", "∛2", "√2"),
+    (r"[2,\infty)", "x ≥ 2", "x > 2"),
+    (r"\emptyset", r"\varnothing", "0"),
+    ("1010_2", "1010₂", "1010₃"),
 ]
 
 
@@ -232,6 +278,94 @@ FORMULAS = [
 def test_formulas_are_compared_by_their_exact_value(form):
     assert scoring(0, [(target, form.format(text)) for target, equal, _ in FORMULAS for text in (target, equal)]) == []
     assert scoring(1, [(target, form.format(near)) for target, _, near in FORMULAS]) == []
+
+
+CHOOSES_B = lines(r"""
+    The answer is B.⏎⏎That follows from rule 3.
+    Answer: B⏎⏎Explanation: 3 times 4 is 12.
+    The answer is (B), as C is odd.
+    The answer is option B because 3 is odd.
+    **Answer: B) 12**
+    The answer is A. No, the answer is B.
+    \boxed{B}. The answer is correct.
+    \boxed{B. 12}
+    \boxed{b}
+    \boxed{\text{The answer is B}}
+    \boxed{\text{Option B}}
+    \boxed{\textbf{(B)}\ \frac{1}{2}}
+    <answer>B) Paris</answer>
+    <answer>B) Vitamin C</answer>
+    #### B⏎That took 3 steps.
+    B. Paris
+    A prime is needed, so I pick (B).
+""")
+DOES_NOT_CHOOSE_B = lines(r"""
+    \boxed{(B) A C D}
+    \boxed{A, B}
+    \boxed{AB}
+    \boxed{B + 1}
+    \boxed{B} or \boxed{C}
+    \boxed{B} or (C)
+    \boxed{C}. B is too small.
+    <answer>A or B or C</answer>
+    <answer>A) Paris B) Rome</answer>
+    <answer>B) Paris C) Rome</answer>
+    <answer>B. 12 or C</answer>
+    The answer is A or B.
+    The answer is B, C.
+    The answer is B. Or maybe C.
+    The answer is B. No, the answer is C.
+    A) 1⏎B) 2
+    It is not B.
+""")
+
+
+@pytest.mark.parametrize("target", ["B", "b", r"\text{(B)}", "(B) 12"])
+def test_a_choice_may_come_with_its_text_but_not_with_another_choice(target):
+    assert scoring(0, [(target, response) for response in CHOOSES_B]) == []
+    assert scoring(1, [(target, response) for response in DOES_NOT_CHOOSE_B]) == []
+
+
+def test_an_announced_word_is_the_answer_where_the_target_is_one():
+    responses = ["The answer is yes.\nIt took 3 steps.", "Answer: Yes, since 3 > 2.", "Answer: yes or no", "Answer: no"]
+    assert [math_reward("", response, "Yes") for response in responses] == [1, 1, 0, 0]
+    assert math_reward("", "Answer: A baker has 3 eggs.", "A") == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "response", "score"),
+    [
+        ("50", "Cost of the cheese is 5 * 10 = $50 Cost of the ham in total is", 0),
+        ("50", "50", 0),
+        ("1", "#### 1", 0),
+        ("1", "The answer is 1", 0),
+        ("1", "The answer is 1.", 0),
+        ("1", r"So $\boxed{1", 0),
+        ("1", r"So \boxed 1", 0),
+        ("1", "<answer>1", 0),
+        ("2", "#### Step 2\n", 0),
+        ("B", "The answer is B", 0),
+        ("18", r"<think>It is \boxed{18}. Let me", 0),
+        ("18", r"<think>It is \boxed{18}.</think>So she has 18", 0),
+        ("18", r"\boxed{18} or \boxed{1", 0),
+        ("18", r"So \boxed{18}", 1),
+        ("18", r"</think>So $\boxed{18}$. To check it, 9 + 9 = 1", 1),
+        ("18", "<answer>18</answer> Next, 3", 1),
+        ("18", "#### 18\nQuestion: Tom has 3", 1),
+        ("18", "#### 18\n#### 18\n#### 1", 1),
+        ("18", "The answer is 18. To check it, 9", 1),
+        ("B", "The answer is B. Rule 3 says", 1),
+    ],
+)
+def test_a_truncated_response_needs_a_whole_marked_answer_outside_its_reasoning(target, response, score):
+    assert math_reward("", response, target, truncated=True) == score
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_reasoning_that_the_template_opened_must_be_closed(truncated):
+    responses = ["It may be 12, hmm", r"It may be \boxed{12}, hmm", r"It may be 11.</think>\boxed{12}"]
+    scores = [math_reward("3*4?", one, 12, truncated=truncated, prompt_text="3*4?<think>\n") for one in responses]
+    assert scores == [0, 0, 1]
 
 
 def test_the_parts_of_a_list_may_be_boxed_apart():

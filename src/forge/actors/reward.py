@@ -4,7 +4,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from forge.config.model import find_tokenizer
-from forge.config.schema import Config
+from forge.config.schema import REQUIRED, Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.tokenizer import load_tokenizer
 from forge.rewards.calling import Problem, Response, TrainerState
@@ -29,7 +29,8 @@ class RewardActor(ForgeActor):
 
     async def setup(self) -> None:
         await self._pool.start()
-        if any(needs.prompt_text for needs in self._pool.needs):
+        # Responses can be scored with no model, and then have no templated prompt.
+        if self._config.model != REQUIRED and any(needs.prompt_text for needs in self._pool.needs):
             folder = self._tokenizer_folder or find_tokenizer(self._config.tokenizer or self._config.model)
             self._tokenizer = _decoder(folder)
 

@@ -10,10 +10,12 @@ from forge.rewards.maths.comparing import is_readable, same
 from forge.rewards.maths.finding import final_answers, stated_answers
 
 
-def math_reward(prompt: Any, response: str, target: Any) -> float:
+def math_reward(prompt: Any, response: str, target: Any, *, truncated: bool = False, prompt_text: str = "") -> float:
     """1 when the response's final answer equals the target. A target that cannot be read is a `ValueError`."""
     gold = gold_answer(target)
-    if not (answers := final_answers(response)):
+    opened = (prompt_text or str(prompt)).rstrip().endswith("<think>")
+    reply = ("<think>" * opened + response).rpartition("</think>")[2]
+    if "<think>" in reply or not (answers := final_answers(reply, gold, truncated)):
         return 0.0
     # Several answers are one value in several forms, the parts of a list, or else a hedge.
     if all(same(gold, answer) for answer in answers):
@@ -36,7 +38,7 @@ def gold_answer(target: Any) -> str:
 
 @lru_cache(maxsize=1024)
 def _read(target: str) -> str | None:
-    answers = stated_answers(target)
+    answers = stated_answers(target.rpartition("</think>")[2])
     if not answers or not all(map(is_readable, answers)):
         return None
     return answers[0] if all(same(answers[0], other) for other in answers[1:]) else ", ".join(answers)

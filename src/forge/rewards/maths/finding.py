@@ -7,41 +7,38 @@ of a hedge. Here the last answer counts, together with those that are offered be
 import re
 from dataclasses import dataclass
 
-from forge.rewards.maths.notation import BRACED, NUMBER, SCALE, has_prose, plain_symbols
+from forge.rewards.maths.notation import BRACED, LABEL, NUMBER, SCALE, as_choice, as_words, has_prose, plain_symbols
 
 _BOX = r"\\(?:boxed|fbox)"
 _INSIDE = rf"(?:(?!{_BOX}).){{1,1000}}?"
 _COMMAND = r"\\(?!boxed|fbox|q?quad|text\s*\{\s*(?:or|and)\b)[a-zA-Z]+"
 _BRACKETED = rf"[(\[](?:{_COMMAND}|(?![a-zA-Z]{{2}}|\\)[^()\[\]\n]){{1,200}}+[)\]]"
-_LETTER = r"(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])"
+_LETTER = r"(?<![a-zA-Z'])(?:pi|[a-zA-Z])(?![a-zA-Z'])"
 _ATOM = rf"(?:(?:\\?\$)?-?(?<![\d.]){NUMBER}|sqrt|{_COMMAND}|(?!\{{\s*{_BOX}){BRACED}|{_BRACKETED}|{_LETTER})"
-_JOINT = r"\ *[-+*/^_=<>]\ *-?|(?<=\d):(?=\d)|\ +(?=\\[a-z])|(?<=[a-z]{2})\ (?=[-\d\\(])"
+_JOINT = r"\ *[-+*/^_=<>]\ *-?|(?<=[\d}])(?::|\ :\ )(?=[\d\\])|\ +(?=\\[a-z])|(?<=[a-z]{2})\ (?=[-\d\\(])"
 # Mathematics with no delimiters. It is taken whole, so that 18 is not found in 1/18 or in \sqrt{18}.
 _BARE = (
-    rf"(?<!\^)(?<!\^\{{)(?!\{{)(?:(?<!\w)-)?{_ATOM}(?:(?:{_JOINT})?{_ATOM})*+"
+    rf"(?<!\^)(?<!\^\{{)(?!\{{|(?<=\n)1[.)]\ \w)(?:(?<!\w)-)?{_ATOM}(?:(?:{_JOINT})?{_ATOM})*+"
     rf"(?:\ ?\\?%|\ percent\b|\ (?:{SCALE})\b)?"
 )
 _MENTION = re.compile(
     rf"""<answer>(?P<tag>(?:(?!<answer>).)*?)</answer>
-    | (?<!\#)\#\#\#\#(?!\#)(?:(?=[^\n]*\s*\Z)|(?=[ ]*[-$\\]*{NUMBER}(?![.):]\ )))(?P<hashes>[^\n]*)
-    | {_BOX}\s*(?P<box>{BRACED}|(?<=\s)[^\s${{]+|)
+    | (?<!\#)\#\#\#\#(?!\#)(?:(?=[^\n]*\s*\Z)|(?=[ ]*(?:[-$\\]*{NUMBER}(?![.):]\ )|\$?\\|[A-J]\n)))(?P<hashes>[^\n]*)
+    | {_BOX}\s*(?:(?P<box>{BRACED}|(?<=\s)(?![a-z]{{2}})[^\s${{]+)|(?P<unclosed>\{{(?:(?!{_BOX})[^\n])*|))
     | \$\$(?P<display>{_INSIDE})\$\$ | \\\[(?P<brackets>{_INSIDE})\\\] | \\\((?P<parentheses>{_INSIDE})\\\)
     | (?<![\\\d}}])\$(?P<inline>(?![\s,.])(?:\\\$|(?!{_BOX})[^$\n])++)(?<!\s)\$(?!\d)
     | (?P<bare>{_BARE})""",
     re.VERBOSE | re.DOTALL,
 )
 _MARKS = ("tag", "hashes", "box")
-_ANSWER_IS = r"(?<!our )\banswer(?::| =)|\banswer is:?"
-_ANNOUNCES = re.compile(rf"(?:{_ANSWER_IS})\s*\Z", re.IGNORECASE)
-_ANNOUNCED = re.compile(rf"(?:{_ANSWER_IS})\s*(.+)", re.IGNORECASE)
+_ANSWER_IS = r"(?i:(?<!our )\banswer(?::| =)|\banswer is:?(?: about| approximately| option)?)\s*"
+_ANNOUNCES = re.compile(rf"{_ANSWER_IS}\Z")
+_ANNOUNCED = re.compile(rf"{_ANSWER_IS}(.+)")
+_SENTENCE_END = re.compile(r"[.!?]\s|\n|\.?\Z(?<!\0)|,? (?:as|since|because)\b")
+_CLAUSE = rf"(?:(?!{_BOX})[^<{{}}\n]|\{{[^{{}}]*\}}){{0,200}}?(?={_SENTENCE_END.pattern})"
+_ANNOUNCED_WORDS = re.compile(rf"{_ANSWER_IS}([^\W\d]{_CLAUSE})")
+_ANNOUNCED_CHOICE = re.compile(rf"{_ANSWER_IS}([(\[]?(?:[A-J]\b|[b-h]\b|a(?![\w ])){_CLAUSE})")
 _DENIES = re.compile(r"(?:(?:\bnot|n't)(?: be)?|\binstead of|\brather than) \Z", re.IGNORECASE)
-_CORRECTS = re.compile(r"\b(?:wait|actually|instead|wrong|mistake|correction|sorry|no(?=,))\b", re.I)
-_OBJECTS = re.compile(r"\b(?:but|however)\b", re.I)
-_CORRECTS_NOTHING = re.compile(
-    r"\b(?:(?:but|wait|however|actually),? )+(?:let(?: me|'s| us) (?:double.?|re-?)?(?:check|verify|confirm)|if\b)"
-    r"|\bno mistake|\bnothing (?:is )?wrong",
-    re.I,
-)
 _DOUBTS = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)\b", re.I)
 _DECORATION = re.compile(r"\\text|\\q?quad|\\[][(), ]|[${}()]|\b[a-z]\s*=")
 
@@ -52,36 +49,52 @@ class _Mention:
     text: str
     before: str
     """The text since the mention before it."""
+    final: bool
+    """Whether it is marked or announced as the answer, and was not truncated."""
 
     @property
     def marked(self) -> bool:
-        return self.kind in _MARKS
+        return self.final and self.kind in _MARKS
 
 
-def final_answers(response: str) -> list[str]:
-    """What a response ends up claiming. Its thinking does not count."""
-    text = response.rpartition("</think>")[2]
-    return [] if "<think>" in text else _find(plain_symbols(text))
+def final_answers(reply: str, gold: str, truncated: bool) -> list[str]:
+    """The last marked answer or, in a reply that is finished and has none, the last number or formula."""
+    # A NUL stands for the rest of a truncated reply, so that its last line and sentence have no end.
+    text = plain_symbols(reply).replace("\0", "") + "\0" * truncated
+    if not (words := as_words(gold)):
+        return _find(text)
+    # Words are answers only where the target is one: "the answer is correct" replaces no number.
+    choice = bool(re.fullmatch("[a-j]", words))
+    return _find((_ANNOUNCED_CHOICE if choice else _ANNOUNCED_WORDS).sub(r"<answer>\1</answer>", text), choice)
 
 
 def stated_answers(target: str) -> list[str]:
     """The same for a target, where nothing is guessed: it marks its answer, or is nothing but the answer."""
-    text = plain_symbols(target.rpartition("</think>")[2])
+    text = plain_symbols(target)
     mentions, _ = _mentions(text)
     if marks := [index for index, mention in enumerate(mentions) if mention.marked]:
-        return _with_neighbours(mentions, marks[-1], "")
-    return _ANNOUNCED.findall(text)[-1:] or [text]
+        answers = _with_neighbours(mentions, marks[-1], "", False)
+    else:
+        answers = _ANNOUNCED.findall(text)[-1:] or [text]
+    return [label[1] if (label := LABEL.match(answer)) and as_choice(answer) else answer for answer in answers]
 
 
-def _find(text: str) -> list[str]:
+def _find(text: str, choice: bool = False) -> list[str]:
     mentions, tail = _mentions(text)
-    if not any(mention.marked for mention in mentions):
+    finals = [index for index, mention in enumerate(mentions) if mention.final]
+    if text.endswith("\0"):
+        return _with_neighbours(mentions, finals[-1], tail, choice) if finals else []
+    if choice and not finals and as_choice(text):
+        return [text]
+    if not any(mention.kind in (*_MARKS, "unclosed") for mention in mentions):
         last = next(iter(_ANNOUNCED.findall(text)[-1:]), text).strip()
         if "\n" not in last and text.rstrip().endswith(last) and _is_one_answer(last):
             return [re.sub(rf"\A({NUMBER})!\Z", r"\1", last) if _ANNOUNCED.search(text) else last]  # No factorial.
     if not mentions:
         return [text]
-    return _with_neighbours(mentions, _final(mentions), tail)
+    # In "18 is the value of $n$", the answer is not n. A capital may be a choice.
+    values = [index for index, mention in enumerate(mentions) if not re.fullmatch("[a-z]", mention.text)]
+    return _with_neighbours(mentions, (finals or values or [len(mentions) - 1])[-1], tail, choice)
 
 
 def _is_one_answer(text: str) -> bool:
@@ -91,31 +104,28 @@ def _is_one_answer(text: str) -> bool:
 
 def _mentions(text: str) -> tuple[list[_Mention], str]:
     """Everything that could be an answer, and the text after the last."""
-    mentions, end = [], 0
+    mentions: list[_Mention] = []
+    end = 0
     for match in _MENTION.finditer(text):
         kind = str(match.lastgroup)
         content, before = match[kind], text[end : match.start()]
-        if kind not in _MARKS and not re.search(r"\d|\\(?!text)" if kind == "bare" else r"\w", content):
+        open_ended = kind in ("hashes", "bare") or (kind == "box" and content[0] != "{")
+        content = content[1:-1] if kind == "box" and not open_ended else content
+        substance = r"[^\s.#]" if kind in _MARKS else r"\d|\\(?!text)" if kind == "bare" else r"\w"
+        if mentions and mentions[-1].marked and _DOUBTS.search(before[-9:]):
+            substance += "|[A-H]"  # A stray letter is no answer, unless it is offered as another choice.
+        if not re.search(substance, content):
             continue
-        if not _DENIES.search(before[-15:]):
-            mentions.append(_Mention(kind, content[1:-1] if kind == "box" and content[:1] == "{" else content, before))
+        final = kind in _MARKS or (kind != "unclosed" and bool(_ANNOUNCES.search(before)))
+        if final and open_ended:  # "#### 1" may be the start of "#### 18".
+            final = bool(_SENTENCE_END.search(text, match.end()))
+        if final or not _DENIES.search(before[-15:]):
+            mentions.append(_Mention(kind, "" if kind == "unclosed" else content, before, final))
         end = match.end()
     return mentions, text[end:]
 
 
-def _final(mentions: list[_Mention]) -> int:
-    """The last marked or announced answer, unless a correction follows it. Otherwise the last number."""
-    claims = [i for i, mention in enumerate(mentions) if mention.marked or _ANNOUNCES.search(mention.before)]
-    if claims:
-        later = [_CORRECTS_NOTHING.sub("", mention.before) for mention in mentions[claims[-1] + 1 :]]
-        if not (any(map(_CORRECTS.search, later)) or any(map(_OBJECTS.search, later[:1]))):
-            return claims[-1]
-    # In "18 is the value of $n$", the answer is not n. A capital may be a choice.
-    values = (i for i, mention in enumerate(mentions) if not re.fullmatch("[a-z]", mention.text))
-    return max(values, default=len(mentions) - 1)
-
-
-def _with_neighbours(mentions: list[_Mention], index: int, tail: str) -> list[str]:
+def _with_neighbours(mentions: list[_Mention], index: int, tail: str, choice: bool) -> list[str]:
     # "On day 3, 18 eggs are left" is no list.
     goes_on = bool(re.match(r" [a-zA-Z]", mentions[index + 1].before if index + 1 < len(mentions) else tail))
     first = last = index
@@ -123,7 +133,7 @@ def _with_neighbours(mentions: list[_Mention], index: int, tail: str) -> list[st
         first -= 1
     while last + 1 < len(mentions) and _side_by_side(mentions[last], mentions[last + 1], False):
         last += 1
-    return [answer for mention in mentions[first : last + 1] for answer in _contents(mention)]
+    return [answer for mention in mentions[first : last + 1] for answer in _contents(mention, choice)]
 
 
 def _side_by_side(left: _Mention, right: _Mention, goes_on: bool) -> bool:
@@ -142,6 +152,6 @@ def _side_by_side(left: _Mention, right: _Mention, goes_on: bool) -> bool:
     return bool(re.fullmatch(r",? and +" if goes_on else r" *[,;]? *(?:and +)?", gap))
 
 
-def _contents(mention: _Mention) -> list[str]:
+def _contents(mention: _Mention, choice: bool) -> list[str]:
     """A tag or a `####` line may hold a box or a sentence."""
-    return _find(mention.text.replace("#", "")) if mention.kind in ("tag", "hashes") else [mention.text]
+    return _find(mention.text.replace("#", ""), choice) if mention.kind in ("tag", "hashes") else [mention.text]

@@ -1,6 +1,7 @@
-"""The ways in which one answer is written: symbols, separators, currencies and units."""
+"""The ways in which one answer is written: symbols, separators, currencies, units and choices."""
 
 import re
+import unicodedata
 from fractions import Fraction
 
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -15,28 +16,53 @@ for _ in range(8):
 
 _SYMBOLS = str.maketrans(
     dict.fromkeys("−–", "-")
-    | dict.fromkeys("\u00a0\u2009\u202f", " ")
-    | dict.fromkeys("€£¥₹`\r", "")
-    | dict.fromkeys("×·", "*")
-    | {"÷": "/", "≈": "=", "²": "^2", "³": "^3", "°": r"^\circ", "π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt "}
-    | {"±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup ", "½": r"\frac12"}
+    | dict.fromkeys("€£¥₹¢`\r", "")
+    | dict.fromkeys("×·⋅", "*")
+    | {"÷": "/", "⁄": "/", "≈": "=", "°": r"^\circ", "π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt ", "∛": r"\sqrt[3] "}
+    | {"±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup ", "∈": r"\in "}
 )
-_TEXT = r"\\(?:text(?:bf|rm|it|normal)?|mbox|math(?:rm|bf))\s*\{([^{}]*)\}"
+# Unicode's normal form turns these into plain digits, which would join the number before them.
+_SMALL_DIGITS = {"[⁺⁻]?[⁰¹²³⁴-⁹]+": r"^{\g<0>}", "[₀-₉]+": r"_{\g<0>}", " ?([¼-¾⅐-⅞])": r" \1"}
+_RESPELLINGS = {
+    r"(?<=[\w)])\*\*(?=-?[\d(])": "^",
+    r"\*\*|__": "",
+    r"\^(?:(-\d+)|\((-?\d+)\))": r"^{\1\2}",
+    r"(?<=\d) ?[xX] ?(?=10\^)": "*",
+    r"\b(?:[Nn]egative|[Mm]inus) (?=\$?\d)": "-",
+    r"(?<=\d) and a half\b": " 1/2",
+    r"(?<=\d) (\d+)/(\d+)": r"\\frac{\1}{\2}",
+    r"\\?(sqrt(?:\[\d\])?) ?(?:(\d+(?:\.\d+)?)|\(([^()]*)\))": r"\\\1{\2\3}",
+}
+
+_TEXT = r"\\(?:text(?:bf|rm|it|normal)?|mbox|math(?:rm|bf))\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 _NAMES = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp|pi|inf|infinity)\b"
-_SHORT_UNITS = r"[kcm]m|[km]g|m[lL]|ft|in|lbs?|oz|hrs?|yd|mi|sq|mph|min|sec|[ap]\.?m|[AP]M"
-_WORD = rf"(?!(?:or|and|squared|cubed|percent|{SCALE})\b)[a-zA-Z]+\.?(?:\^\{{?[23]\}}?)?"
+_SHORT_UNITS = r"[kcm]m|[km]g|m[lL]|ft|in|lbs?|oz|hrs?|yd|mi|sq|mph|min|sec|[ap]\.?m|[AP]M|st|nd|rd|th|\\Omega"
+_EXPONENT = r"\.?(?:\^\{?-?[123]\}?)?"
+_WORD = rf"(?!(?:or|and|squared|cubed|percent|{SCALE})\b)[^\W\d_]+{_EXPONENT}"
 _UNIT = re.compile(
-    rf"(?:(?<=[\d}}])(?: ?(?:{_SHORT_UNITS})\b| [mghsL]\b| (?=[a-zA-Z]{{3}})(?!{_NAMES}){_WORD})"
-    rf"| ?\0 ?(?![ie]\b){_WORD})\.?(?:\^\{{?[23]\}}?)?(?:[ /\0-]+{_WORD})*+\Z"
+    rf"(?:(?<=[\d}}])(?: ?(?:{_SHORT_UNITS})\b| [mghsL]\b|[ /](?=[a-zA-Z]{{3}})(?!{_NAMES}){_WORD})"
+    rf"|[ /]?\0 ?(?![ie]\b){_WORD}){_EXPONENT}(?:[ /\0-]+{_WORD})*+\Z"
 )
+_POWER_OF_TEN = r"10\^\{?([-+]?\d{1,3})\}?"
+_VALUE = re.compile(rf"([-+]?) ?(?:({NUMBER})|(?=10))(?:(?(2) ?(?:\*|\\times|\\cdot) ?){_POWER_OF_TEN})? ?({SCALE})?")
+
+LABEL = re.compile(r"[(\[]?([A-J])(?:[)\]][.:]?|[.:])(?: |(?=[\d\\])|\Z)")
+"""What comes before the text of a choice, as in "(B) 12" or "B. Paris"."""
+_ANOTHER_CHOICE = re.compile(r"\b[A-J]\)|(?:\A|[,;/] ?|\b(?:or|and|maybe) )[A-J]\b(?! [a-z])|\b[A-J][.:] \w")
+_CHOICE = re.compile(r"(?<![^ (\[,/])(?<!not )(?![AI] (?!or|and|is)[a-z])[A-J](?![\w'’]| ?[-+*^=<>\\])")
 
 
 def plain_symbols(text: str) -> str:
-    """LaTeX for Unicode's symbols and for mixed numbers, and no Markdown emphasis."""
-    text = re.sub(r"(?<=[\w)])\*\*(?=[\d(])", "^", text.translate(_SYMBOLS)).replace("**", "")
-    text = re.sub(r"\b(?:[Nn]egative|[Mm]inus) (?=\$?\d)", "-", text)
-    text = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", re.sub(r"(?<=\d) and a half\b", " 1/2", text))
-    return re.sub(r"\\sqrt (\d+)", r"\\sqrt{\1}", text)
+    """LaTeX for Unicode's symbols, powers, roots and mixed numbers, and no Markdown emphasis."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", _replaced(text, _SMALL_DIGITS))
+    return _replaced(text.translate(_SYMBOLS), _RESPELLINGS)
+
+
+def _replaced(text: str, replacements: dict[str, str]) -> str:
+    for pattern, replacement in replacements.items():
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def has_prose(text: str) -> bool:
@@ -46,11 +72,18 @@ def has_prose(text: str) -> bool:
 
 
 def as_words(answer: str) -> str | None:
-    """A name or a choice, such as `\\text{Evelyn}` or `(B)`, in lower case."""
-    text = re.sub(_TEXT, r"\1", answer).strip("$. \n")
-    many = r"(?: [^\W\d]+)*" if re.search(_TEXT, answer) else ""
-    match = re.fullmatch(rf"\(?([^\W\d_]+{many})\)?", text)
+    """A name or a letter, such as `\\text{New York}` or `(B)`, in lower case."""
+    match = re.fullmatch(r"\(?([^\W\d_]+(?: [^\W\d]+)*)\)?", re.sub(_TEXT, r"\1", answer).strip("$. \n"))
     return match[1].casefold() if match and not re.fullmatch(_NAMES, match[1]) else None
+
+
+def as_choice(answer: str) -> str | None:
+    """The letter of the only choice that it names, in lower case."""
+    text = bare_formula(re.sub(_TEXT, r"\1", answer))
+    if label := LABEL.match(text):
+        return None if _ANOTHER_CHOICE.search(text[label.end() :]) else label[1].lower()
+    letters = set(_CHOICE.findall(text))
+    return letters.pop().lower() if len(letters) == 1 else None
 
 
 def bare_formula(answer: str) -> str:
@@ -58,16 +91,18 @@ def bare_formula(answer: str) -> str:
     text = re.sub(r"(?<!\\)\\[][()]|\\?\$|\\(?:begin|end)\{(?:align|equation)\w*\*?\}|\\displaystyle", "", answer)
     text = re.sub(r",\\!\s*|\{,\}", ",", text)
     text = " ".join(re.sub(r"(?<!\\)\\[ ,;:!]|~|\\q?quad", " ", text).split()).rstrip(".,;* ").lstrip("*")
-    text = re.sub(r"\^ ?(?:\\circ|\{\\circ\})(?: ?[CF]\b)?|\\degree", "", text)
+    text = re.sub(
+        rf"\^ ?(?:\\circ|\{{\\circ\}})(?: ?[CF]\b)?|\\degree|\^(?:\{{{_TEXT}\}}|\{{(?:st|nd|rd|th)\}})\Z", "", text
+    )
     # What was set as text is marked by a NUL, which tells the unit in 2\text{k} from the variable in 2k.
-    text = re.sub(_TEXT, lambda match: ("\0" if re.match(r" ?[a-zA-Z]", match[1]) else "") + match[1].strip(), text)
+    text = re.sub(_TEXT, lambda match: "\0" * match[1].strip()[:1].isalpha() + match[1].strip(), text)
     return " ".join((_UNIT.sub("", text) or text).replace("\0", " ").split())
 
 
-def number_values(formula: str) -> set[Fraction]:
-    """What a plain number can stand for, or nothing. 50% is 50 or 0.5, as questions ask for either."""
-    match = re.fullmatch(rf"([-+]?) ?({NUMBER}) ?(?:(\\?%|percent)|({SCALE}))?", formula)
-    if not match:
-        return set()
-    value = Fraction(match[1] + re.sub(_SEPARATOR, "", match[2])) * _SCALES.get(match[4], 1)
-    return {value, value / 100} if match[3] else {value}
+def number_value(formula: str) -> Fraction | None:
+    """The value of a plain number, such as 1,200, 1.2e3, 1.2 * 10^3 or 1.2 thousand."""
+    if not (match := _VALUE.fullmatch(formula)):
+        return None
+    sign, digits, exponent, scale = match.groups()
+    value = Fraction(sign + re.sub(_SEPARATOR, "", digits or "1"))
+    return value * Fraction(f"{_SCALES.get(scale, 1)}e{exponent or 0}") if scale or exponent else value

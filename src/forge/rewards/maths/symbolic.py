@@ -15,6 +15,8 @@ _EXTRACTION = math_verify.LatexExtractionConfig(
     # Units are gone by now. math-verify 0.9 would take more for one, such as the "\text{ or 19}" of a hedge.
     normalization_config=math_verify.parser.NormalizationConfig(malformed_operators=True, nits=True),
 )
+_DECIMAL = re.compile(r"(\d*\.(\d*))\\(?:overline|bar|dot)\{(\d+)\}|\d*\.\d+(?!\d| ?\\?%)")
+_EXACTLY = {"float_rounding": 14, "numeric_precision": 100}
 _MAX_EXPONENT = 10_000
 # The parser's tables are shared, and grow as it works.
 _PARSER = threading.Lock()
@@ -29,7 +31,13 @@ def parse(formula: str) -> Any:
     if re.search(r"binom\{[^{}]*\}\{\d{6}", formula):
         return None  # The parser itself would work it out, for minutes.
     # math-verify rounds decimals to six places, but compares fractions exactly.
-    exact = re.sub(r"\d*\.\d+(?!\d| ?\\?%)", _as_fraction, formula)
+    exact = _DECIMAL.sub(
+        _as_fraction, re.sub(r"(?<![\\a-zA-Z])pi\b", r"\\pi", formula).replace("varnothing", "emptyset")
+    )
+    # It would divide a ratio's terms one by one, which makes 1:2:3 equal 1:3:2.
+    *terms, last = re.split(r":|\\colon| to ", exact.rpartition("=")[2])
+    if terms and not re.search(r"\\\{|,", exact):
+        exact = "(" + ",".join(rf"\frac{{{term}}}{{{last}}}" for term in terms) + ")"
     with _PARSER:
         parsed = math_verify.parse(rf"\boxed{{{exact}}}", [_EXTRACTION], "no_fallback", "first_match", None)
     return parsed[0] if parsed else None
@@ -41,11 +49,14 @@ def equal(gold: str, answer: str) -> bool:
         return False
     if _is_huge(expected) or _is_huge(given):
         return bool(expected == given)
-    return bool(math_verify.verify(expected, given, float_rounding=14, numeric_precision=100, timeout_seconds=None))
+    return bool(math_verify.verify(expected, given, **_EXACTLY, allow_set_relation_comp=True, timeout_seconds=None))
 
 
 def _as_fraction(match: re.Match[str]) -> str:
-    value = Fraction(match[0])
+    start, places, repeated = match.groups()
+    value = Fraction(f"{start}0" if repeated else match[0])
+    if repeated:
+        value += Fraction(int(repeated), int("9" * len(repeated) + "0" * len(places)))
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
