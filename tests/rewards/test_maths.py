@@ -92,7 +92,7 @@ RIGHT = lines(r"""
     So it is \boxed{18}. Mark the solution with \boxed
     It is \boxed{18}, in the \boxed command.
     <answer>18</answer> goes in <answer></answer>
-    The answer is about 18. That took 3 steps.
+    \boxed{18}. The answer is about 20 less than before.
     Answer:⏎1. Add 9 and 9.⏎2. That makes 18.
     Answer: A total of 18 eggs.
     \boxed{\textbf{(B) } 18}

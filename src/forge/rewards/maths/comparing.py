@@ -45,13 +45,11 @@ def same(gold: str, answer: str) -> bool:
         return gold.lstrip("0") == _result(answer).replace(" ", "").lstrip("0")
     (gold, gold_signs), (answer, answer_signs) = _PERCENT.subn("", gold), _PERCENT.subn("", answer)
     # 50% is 50 or 0.5, as questions ask for either.
-    scales: list[Fraction | int] = (
-        [1] if gold_signs == answer_signs else [1, Fraction(100) ** (answer_signs - gold_signs)]
-    )
-    return any(_equal(gold, answer, scale) for scale in scales)
+    scale = Fraction(100) ** (answer_signs - gold_signs)
+    return _equal(gold, answer) or (scale != 1 and _equal(gold, answer, scale))
 
 
-def _equal(gold: str, answer: str, scale: Fraction | int) -> bool:
+def _equal(gold: str, answer: str, scale: Fraction | int = 1) -> bool:
     """Whether the answer is `scale` times the gold answer."""
     if (value := number_value(gold)) is not None:
         answer, value = _result(answer), value * scale

@@ -1,7 +1,7 @@
 """Finds the final answer in a text.
 
-math-verify's own search ranks patterns, so it can take an early box over a later correction, and one answer out
-of a hedge. Here the last answer counts, together with those that are offered beside it.
+math-verify's own search ranks patterns, so it can take an early box over a later `####`, and one answer out of a
+hedge. Here the last marked answer counts, together with those that are offered beside it.
 """
 
 import re
@@ -31,7 +31,7 @@ _MENTION = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _MARKS = ("tag", "hashes", "box")
-_ANSWER_IS = r"(?i:(?<!our )\banswer(?::| =)|\banswer is:?(?: about| approximately| option)?)\s*"
+_ANSWER_IS = r"(?i:(?<!our )\banswer(?::| =)|\banswer is\b:?(?: option)?)\s*"
 _ANNOUNCES = re.compile(rf"{_ANSWER_IS}\Z")
 _ANNOUNCED = re.compile(rf"{_ANSWER_IS}(.+)")
 _SENTENCE_END = re.compile(r"[.!?]\s|\n|\.?\Z(?<!\0)|,? (?:as|since|because)\b")
