@@ -139,7 +139,8 @@ async def scored(service: Service, path: str) -> AsyncIterator[tuple[Row, list[C
 
 async def check(paths: list[str], workers: int) -> int:
     """Returns how many responses got the wrong score."""
-    service = await RewardActor.options().as_service(Config(rewards=["math"]), workers)
+    # A failure must not pass for a score of 0.
+    service = await RewardActor.options().as_service(Config(rewards=[{"fn": "math", "on_failure": -1}]), workers)
     wrong = 0
     try:
         for path in paths:

@@ -33,6 +33,24 @@ def misbehaves(response):
     return {"nan": float("nan"), "inf": float("inf"), "text": "1", "zero": 0, "one": 1}[response]
 
 
+def as_number(response):
+    return None if response == "None" else float(response)
+
+
+def doubles_the_environment(environment_reward):
+    return 2 * environment_reward
+
+
+def chokes_on_odd_words(response):
+    """Constant where it works, so its failures are all that there is to learn from."""
+    return 1 / all(word[-1] not in "13579" for word in response.split())
+
+
+def passes_unless_it_hangs(hangs):
+    time.sleep(600 * hangs)
+    return 1
+
+
 def runs_a_program(response):
     return response != "" and os.system(f"echo $$ > {response}; exec sleep 600")
 

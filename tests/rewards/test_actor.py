@@ -25,7 +25,7 @@ def test_the_actor_gives_each_reward_its_part_of_a_group(model_folder, tmp_path)
     config = Config(model=str(tmp_path), rewards=rewards, steps=8, max_res_tokens=10, environment=environment)
     episodes = (
         Episode((1,), (), (), response="5?</think>7", environment_reward=100),
-        Episode((1,), (), (), response="7", environment_failed=True),
+        Episode((1,), (), (), response="7", environment_reward=200, environment_failed=True),
         Episode((1,) * 9, (), (), response="8"),
     )
 
@@ -43,9 +43,10 @@ def test_the_actor_gives_each_reward_its_part_of_a_group(model_folder, tmp_path)
             await shutdown()
 
     (opened, results), (closed, _), (unreadable, failures) = asyncio.run(main())
-    assert opened == [1 + 10 + 100 + 2 / 8, None, -0.5] and closed == [1 + 100 + 2 / 8, None, -0.5]
-    assert results["mine/group_size"] == 2 and results[f"{KEY}/count_errors"] == 0
-    assert unreadable == [None] * 3 and failures[f"{KEY}/count_errors"] == 2
+    # The second episode loses what its environment gave. With <think> open, its 7 is no answer either.
+    assert opened == [1 + 10 + 100 + 2 / 8, 0, -0.5] and closed == [1 + 100 + 2 / 8, 1, -0.5]
+    assert results["mine/group_size"] == 3 and results[f"{KEY}/count_errors"] == 0
+    assert unreadable == [10 + 100 + 2 / 8, 0, -0.5] and failures[f"{KEY}/count_errors"] == 3
 
 
 @pytest.mark.actors

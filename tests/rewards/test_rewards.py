@@ -18,14 +18,17 @@ SAMPLES = Path(__file__).with_name("samples.py")
 KEY = "reward/evaluate_response"
 
 
-def grade(entries, *groups, timeout_s=30, **columns):
+def grade(entries, *groups, timeout_s=30, trained=True, **columns):
+    def responses(group):
+        return [Response(one) if isinstance(one, str) else one for one in group]
+
     async def main():
         specs = parse_rewards(entries)
         pool = RewardPool(specs, 2, timeout_s)
         await pool.start()
         grader, problem = Grader(specs, pool, len(groups)), Problem("p", "t", columns)
         try:
-            return [await grader.score(problem, [Response(text) for text in texts]) for texts in groups]
+            return [await grader.score(problem, responses(group), trained) for group in groups]
         finally:
             await pool.close()
 
@@ -40,14 +43,57 @@ def test_rewards_are_weighted_summed_and_given_the_columns_that_they_name():
     assert results[f"{KEY}/sum_with_column_reward"] == 10.5 and results["mine/calls"] == 2
 
 
-def test_a_reward_that_raises_spins_or_crashes_costs_one_episode_and_is_no_zero():
+def test_a_reward_that_raises_spins_or_crashes_scores_0_and_is_counted_apart():
     faults = ["raise", "spin", "crash", "nan", "inf", "text"]
-    scores = grade([f"{SAMPLES}:misbehaves"], [*faults, "zero"], ["one"] * 4, timeout_s=2)
-    assert scores == [[None] * 6 + [0], [1] * 4]
+    scores = grade([f"{SAMPLES}:misbehaves"], [*faults, "zero", "one"], ["one"] * 4, timeout_s=2)
+    assert scores == [[0] * 7 + [1], [1] * 4]
     records = metrics.drain()
     assert [records.results()[f"{KEY}/{key}"] for key in ("count_errors", "count_timeouts")] == [5, 1]
-    assert records.results()[f"{KEY}/avg_total_reward"] == 0.8
+    assert records.results()[f"{KEY}/avg_total_reward"] == records.results()[f"{KEY}/avg_misbehaves_reward"] == 5 / 12
     assert "misbehaves failed (KeyError: 'raise')" in records.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [[2, 3, 0], [-2, 3, -2], [None, 0]]),
+        ({"weight": -2}, [[-4, -6, -6], [4, -6, -6], [None, 0]]),
+        ({"weight": 2, "on_failure": -5}, [[4, 6, -10], [-4, 6, -10], [None, -10]]),
+        ({"on_failure": 0}, [[2, 3, 0], [-2, 3, 0], [None, 0]]),
+        ({"on_failure": "skip"}, [[2, 3, None], [-2, 3, None], [None, None]]),
+    ],
+)
+def test_a_failure_scores_the_worst_of_its_group_after_weighting_unless_on_failure_is_given(settings, expected):
+    groups = ["2", "3", "raise"], ["-2", "3", "nan"], ["None", "raise"]
+    assert grade([{"fn": f"{SAMPLES}:as_number"} | settings], *groups) == expected
+
+
+def test_a_failure_cancels_no_other_reward_and_evaluation_skips_none():
+    entries = [{"fn": f"{SAMPLES}:as_number", "on_failure": "skip"}, {"fn": f"{SAMPLES}:length", "weight": -1}]
+    assert grade(entries, ["3", "raise"]) == [[2, None]]
+    assert metrics.drain().results()[f"{KEY}/avg_as_number_reward"] == 3
+    assert grade(entries, ["3"], ["raise"], trained=False) == [[2], [-5]]
+    assert metrics.drain().results()[f"{KEY}/avg_as_number_reward"] == 1.5
+
+
+def played(reply, gathered, failed=False):
+    return Response(reply, environment_reward=gathered, environment_failed=failed)
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [
+        (["environment", f"{SAMPLES}:length"], [[1 + 1, 0 + 2], [1 + 1, -3 + 2], [-2 + 1, -2 + 2]]),
+        ([{"fn": "environment", "weight": -1}], [[-1, -5], [-1, -1], [2, 0]]),
+        ([{"fn": "environment", "on_failure": "skip"}], [[1, None], [1, None], [-2, None]]),
+        ([f"{SAMPLES}:doubles_the_environment"], [[2, 0], [2, -6], [-4, -4]]),
+        ([f"{SAMPLES}:length"], [[1, 0]] * 3),
+    ],
+)
+def test_an_environment_that_fails_keeps_no_gain_and_clears_no_penalty(entries, expected):
+    groups = [[played("a", whole), played("bb", so_far, failed=True)] for whole, so_far in ((1, 5), (1, -3), (-2, 0))]
+    assert grade(entries, *groups) == expected
+    assert metrics.drain().results()[f"{KEY}/count_errors"] == 0
 
 
 def test_a_reward_that_is_not_a_number_is_named_in_a_warning():
@@ -55,9 +101,10 @@ def test_a_reward_that_is_not_a_number_is_named_in_a_warning():
     assert "the reward misbehaves failed (it returned nan" in metrics.drain().notices[0]
 
 
-def test_a_reward_that_always_fails_stops_the_run_with_its_traceback():
+@pytest.mark.parametrize("on_failure", [None, "skip", -1])
+def test_a_reward_that_always_fails_stops_the_run_with_its_traceback(on_failure):
     with pytest.raises(RunError, match=r"(?s)reward broken fails on every.*samples\.py.*the grader is broken"):
-        grade([f"{SAMPLES}:broken"], ["a", "b"], ["c", "d"])
+        grade([{"fn": f"{SAMPLES}:broken", "on_failure": on_failure}], ["a", "b"], ["c", "d"])
 
 
 def test_a_reward_that_ties_within_every_group_gets_a_warning():
@@ -69,7 +116,8 @@ def test_a_reward_that_ties_within_every_group_gets_a_warning():
 
 
 def test_a_reward_that_times_out_takes_its_children_along(tmp_path):
-    assert grade([f"{SAMPLES}:runs_a_program"], [str(tmp_path / "pid"), ""], timeout_s=2) == [[None, 0]]
+    assert grade([f"{SAMPLES}:runs_a_program"], [str(tmp_path / "pid"), ""], timeout_s=2) == [[0, 0]]
+    assert metrics.drain().results()[f"{KEY}/count_timeouts"] == 1
     wait_until(lambda: not alive(int((tmp_path / "pid").read_text())))
 
 
@@ -91,6 +139,9 @@ def test_a_reward_with_a_target_that_the_data_lacks_gets_a_warning():
         (["exact_match", "exact_match"], "name exact_match is taken"),
         ([{"fn": "exact_match", "wieght": 1}], "rewards.0..wieght; did you mean weight"),
         ([{"fn": "exact_match", "weight": "high"}], "must be a number"),
+        ([{"fn": "exact_match", "on_failure": "ignore"}], "on_failure='ignore' must be skip or a number"),
+        ([{"fn": "exact_match", "on_failure": True}], "must be skip or a number"),
+        ([{"fn": "exact_match", "on_failure": float("nan")}], "must be skip or a number"),
         ([{"weight": 1}], "must name a reward"),
         ([3], "must be a name"),
         (["math"], "needs a target"),
@@ -144,8 +195,8 @@ def test_the_length_penalty_falls_over_the_last_fifth_of_max_res_tokens():
 
 def test_a_trl_function_that_fails_costs_its_group_and_a_bad_entry_only_its_episode():
     groups = [["1", "None", "nan"], ["1", "short"], ["2", "3"], ["1", "scalar"], ["1", "crash"]]
-    lost = [None, None]
-    assert grade([f"{SAMPLES}:trl_misbehaves"], *groups) == [[1, None, None], lost, [2, 3], lost, lost]
+    lost = [0, 0]
+    assert grade([f"{SAMPLES}:trl_misbehaves"], *groups) == [[1, None, 0], lost, [2, 3], lost, lost]
     assert metrics.drain().results()[f"{KEY}/count_errors"] == 7
     with pytest.raises(RunError, match="it returned 1 rewards for 2 completions"):
         grade([f"{SAMPLES}:trl_misbehaves"], ["1", "short"])
@@ -154,7 +205,7 @@ def test_a_trl_function_that_fails_costs_its_group_and_a_bad_entry_only_its_epis
 def test_a_quick_reward_that_then_spins_or_crashes_costs_only_those_episodes():
     quick = [["one", "zero"] * 4] * 3  # From then on a group's calls go to one worker together.
     spins, crashes = ["one", "zero", "spin", "one"], ["zero", "one", "crash", "zero", "one"]
-    scores = grade([f"{SAMPLES}:misbehaves"], *quick, spins, *quick, crashes, timeout_s=2)
-    assert (scores[3], scores[7]) == ([1, 0, None, 1], [0, 1, None, 0, 1])
+    scores = grade([{"fn": f"{SAMPLES}:misbehaves", "on_failure": -1}], *quick, spins, *quick, crashes, timeout_s=2)
+    assert (scores[3], scores[7]) == ([1, 0, -1, 1], [0, 1, -1, 0, 1])
     results = metrics.drain().results()
     assert [results[f"{KEY}/{key}"] for key in ("count_errors", "count_timeouts")] == [1, 1]

@@ -56,14 +56,12 @@ class RewardActor(ForgeActor):
         problem = Problem(row.prompt, row.target, row.columns, prompt_text, state)
         responses = [
             Response(
-                episode.response, episode.token_ids, episode.truncated, episode.messages, episode.environment_reward
+                one.response, one.token_ids, one.truncated, one.messages, one.environment_reward, one.environment_failed
             )
-            for episode in group.episodes
-            if not episode.environment_failed
+            for one in group.episodes
         ]
         with prompt.metric_scope():
-            rewards = iter(await self._grader.score(problem, responses, not prompt.held_out) if responses else ())
-        return [None if one.environment_failed else next(rewards) for one in group.episodes]
+            return await self._grader.score(problem, responses, not prompt.held_out)
 
 
 def _decoder(folder: str) -> Any:

@@ -75,7 +75,7 @@ class Responder:
         if self._failures >= (FAILURES_LATER if self._has_worked else FAILURES_AT_START):
             raise RunError(f"the environment {self._config.fn} fails in every turn:\n{failure.text}")
         cause = failure.text.splitlines()[-1]
-        self._tell_once("step", f"the environment failed ({cause}); such episodes get no reward and no advantage")
+        self._tell_once("step", f"the environment failed ({cause}); such episodes are scored as when a reward fails")
 
     def _tell_once(self, kind: str, text: str) -> None:
         if kind not in self._told:

@@ -45,12 +45,14 @@ class Response:
     truncated: bool = False
     messages: list[dict[str, Any]] | None = None
     environment_reward: float | None = None
+    environment_failed: bool = False
 
 
 @dataclass(frozen=True)
 class Needs:
     whole_group: bool
     prompt_text: bool
+    environment_reward: bool
 
 
 class RewardFunction:
@@ -67,7 +69,8 @@ class RewardFunction:
         self._parameters = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         # Some of TRL's own rewards name only `completion_ids`.
         whole_group = "completions" in self._parameters or "completion_ids" in self._parameters
-        self.needs = Needs(whole_group, prompt_text=not whole_group and "prompt_text" in self._parameters)
+        named = () if whole_group else self._parameters
+        self.needs = Needs(whole_group, "prompt_text" in named, "environment_reward" in named)
         self._given = (*_TRL, "target") if whole_group else (*_STANDARD, *_ON_REQUEST)
 
     def check(self, columns: Sequence[str], has_target: bool) -> None:

@@ -1,4 +1,4 @@
-"""Scores a group's responses with every reward, and watches for rewards that cannot teach."""
+"""Scores a group with every reward, gives failures a value, and watches for rewards that cannot teach."""
 
 import asyncio
 from collections.abc import Sequence
@@ -22,21 +22,24 @@ TIED_GROUPS = 12
 class _Health:
     """One reward's history."""
 
-    def __init__(self, name: str, run_groups: int) -> None:
-        self._name = name
+    def __init__(self, spec: RewardSpec, run_groups: int) -> None:
+        self._name, self._on_failure = spec.name, spec.on_failure
         self._run_groups = run_groups
         self._groups = 0
         self._failed_groups = 0
         self._has_failed = self._has_worked = self._has_varied = False
 
-    def see(self, outcomes: Sequence[Outcome], trained: bool) -> None:
+    def see(self, outcomes: Sequence[Outcome], values: Sequence[float | None], trained: bool) -> None:
         errors = [outcome.error for outcome in outcomes if outcome.error]
         if errors and not self._has_failed:
             self._has_failed = True
-            notice(
-                f"the reward {self._name} failed ({errors[0].splitlines()[-1]}). Such episodes are left out of "
-                "means and get no advantage; to penalise a malformed answer, return 0 for it"
-            )
+            if self._on_failure is None:
+                effect = "It scores such episodes no better than 0 or any other of their group; on_failure changes that"
+            elif self._on_failure == "skip":
+                effect = "Such episodes get no advantage, and count as failures in evaluation"
+            else:
+                effect = f"It scores such episodes {self._on_failure:g}"
+            notice(f"the reward {self._name} failed ({errors[0].splitlines()[-1]}). {effect}")
         if not trained:
             return
 
@@ -47,7 +50,7 @@ class _Health:
         if self._failed_groups >= limit:
             raise RunError(f"the reward {self._name} fails on every response:\n{errors[-1]}")
 
-        self._has_varied |= _varies([outcome.value for outcome in outcomes])
+        self._has_varied |= _varies(values)
         if not self._has_varied and self._groups == min(TIED_GROUPS, self._run_groups):
             notice(f"the reward {self._name} has been constant within every group so far, so it teaches nothing")
 
@@ -61,34 +64,57 @@ class Grader:
         """`run_groups` is how many training groups this grader will see in all."""
         self._specs = specs
         self._pool = pool
-        self._health = [_Health(spec.name, run_groups) for spec in specs]
+        self._health = [_Health(spec, run_groups) for spec in specs]
 
     async def score(self, problem: Problem, responses: Sequence[Response], trained: bool = True) -> list[float | None]:
-        """The weighted sum for each response; None where a reward failed or none applies.
+        """The weighted sum for each response; None where no reward applies, or one with `on_failure: skip` failed.
 
-        Evaluation's single answers are not `trained`, and say nothing of whether a reward can teach.
+        Evaluation's answers are not `trained`: they are never skipped, and do not show whether a reward can teach.
         """
         by_reward = await asyncio.gather(*(self._pool.score(i, problem, responses) for i in range(len(self._specs))))
-        for health, outcomes in zip(self._health, by_reward, strict=True):
-            health.see(outcomes, trained)
-        totals = [self._total(outcomes) for outcomes in zip(*by_reward, strict=True)]
-        for spec, outcomes in zip(self._specs, by_reward, strict=True):
-            _record(spec.name, outcomes)
+        terms: list[list[float]] = [[] for _ in responses]
+        skipped: set[int] = set()
+        for index, (spec, outcomes) in enumerate(zip(self._specs, by_reward, strict=True)):
+            failed = {i for i, outcome in enumerate(outcomes) if outcome.error}
+            if self._fails_with_environment(index):
+                failed |= {i for i, response in enumerate(responses) if response.environment_failed}
+            if spec.on_failure == "skip" and trained:
+                skipped |= failed
+                stand_in = None
+            else:
+                stand_in = _failure_value(spec, outcomes)
+            values = [stand_in if i in failed else outcome.value for i, outcome in enumerate(outcomes)]
+            self._health[index].see(outcomes, values, trained)
+            _record(spec.name, outcomes, [value for value in values if value is not None])
+            for own, value in zip(terms, values, strict=True):
+                own += [] if value is None else [spec.weight * value]
+        totals = [sum(own) if own and i not in skipped else None for i, own in enumerate(terms)]
         _record_mean(f"{_KEY}/avg_total_reward", [total for total in totals if total is not None])
         if trained:
             record_metric(f"{_KEY}/tied_group_fraction", not _varies(totals))
         return totals
 
-    def _total(self, outcomes: Sequence[Outcome]) -> float | None:
-        pairs = zip(self._specs, outcomes, strict=True)
-        terms = [spec.weight * outcome.value for spec, outcome in pairs if outcome.value is not None]
-        return None if not terms or any(outcome.error for outcome in outcomes) else sum(terms)
+    def _fails_with_environment(self, index: int) -> bool:
+        """Rewards that read the environment's do. If none does, all do, or else a crash would cost nothing."""
+        needs = self._pool.needs
+        return needs[index].environment_reward or not any(one.environment_reward for one in needs)
 
 
-def _record(name: str, outcomes: Sequence[Outcome]) -> None:
+def _failure_value(spec: RewardSpec, outcomes: Sequence[Outcome]) -> float:
+    """The user's number, or else the worst, once weighted, of 0 and the values that the reward gave in the group.
+
+    Those include what an environment gave before it failed, so a crash never clears a penalty.
+    """
+    if isinstance(spec.on_failure, int | float):
+        return spec.on_failure
+    worst = max if spec.weight < 0 else min
+    return worst([0.0, *(outcome.value for outcome in outcomes if outcome.value is not None)])
+
+
+def _record(name: str, outcomes: Sequence[Outcome], values: Sequence[float]) -> None:
     record_metric(f"{_KEY}/count_errors", sum(bool(one.error) and not one.timed_out for one in outcomes), Reduce.SUM)
     record_metric(f"{_KEY}/count_timeouts", sum(one.timed_out for one in outcomes), Reduce.SUM)
-    if values := [one.value for one in outcomes if one.value is not None]:
+    if values:
         _record_mean(f"{_KEY}/avg_{name}_reward", values)
         record_metric(f"{_KEY}/sum_{name}_reward", sum(values), Reduce.SUM)
     for value in values:

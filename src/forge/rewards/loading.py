@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from forge.config.imports import load_callable
 from forge.config.schema import Config
@@ -20,6 +20,8 @@ class RewardSpec:
     weight: float = 1.0
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for every call."""
+    on_failure: float | Literal["skip"] | None = None
+    """Its value, before the weight, when it fails. `skip` leaves the episode out, and None is the group's worst."""
 
 
 def configured_rewards(config: Config) -> list[RewardSpec]:
@@ -38,21 +40,28 @@ def parse_rewards(entries: Sequence[Any]) -> list[RewardSpec]:
         if not isinstance(entry, dict):
             raise InputError(f"{where}={entry!r} must be a name, or {{fn: name, weight: number}}")
         for key in entry:
-            if key not in (keys := ("fn", "name", "weight", "options")):
+            if key not in (keys := ("fn", "name", "weight", "options", "on_failure")):
                 raise InputError(f"unknown key {where}.{key}; {suggest(str(key), keys)}")
         fn, weight = entry.get("fn"), entry.get("weight", 1.0)
         if not isinstance(fn, str):
             raise InputError(f"{where}.fn must name a reward")
-        if type(weight) not in (int, float) or not math.isfinite(weight):
+        if not _is_number(weight):
             raise InputError(f"{where}.weight={weight!r} must be a number")
         options = entry.get("options", {})
         if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
             raise InputError(f"{where}.options={options!r} must be {{parameter: value}}")
+        on_failure = entry.get("on_failure")
+        if on_failure not in (None, "skip") and not _is_number(on_failure):
+            raise InputError(f"{where}.on_failure={on_failure!r} must be skip or a number")
         name = str(entry.get("name") or fn.rpartition(":")[2])
         if name == "total" or any(spec.name == name for spec in specs):
             raise InputError(f"{where}: the name {name} is taken; write {{fn: {fn}, name: another}}")
-        specs.append(RewardSpec(fn, name, float(weight), options))
+        specs.append(RewardSpec(fn, name, float(weight), options, on_failure))
     return specs
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def _with_lengths(spec: RewardSpec, max_res_tokens: int) -> RewardSpec:
