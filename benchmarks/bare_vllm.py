@@ -8,18 +8,19 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 
-from benchmarks.workloads import GROUP_SIZE, VLLM_ARGUMENTS, WORKLOADS
-from forge.config.schema import PolicyConfig
+from benchmarks.workloads import GROUP_SIZE, WORKLOADS
+from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
 from forge.generation.vllm_engine import device_defaults
 
 
 def main(name: str, where: str, steps: str, engine_args: str = "{}") -> None:
     folder, work = Path(where), WORKLOADS[name]
-    settings = {"max_num_seqs": PolicyConfig().max_batch_size, **device_defaults(1, True, {}), **VLLM_ARGUMENTS}
+    settings = device_defaults(EngineSpec("vllm", compiled=True, separate_worker=True), USUAL_BATCH_SIZE)
     settings |= json.loads(engine_args)
     length = work.prompt_tokens + work.response_tokens
     llm = LLM(str(folder / "model"), dtype=work.dtype, skip_tokenizer_init=True, max_model_len=length, **settings)
-    sampling = SamplingParams(n=GROUP_SIZE, max_tokens=work.response_tokens, ignore_eos=True, detokenize=False)
+    stopping = {"max_tokens": work.response_tokens, "ignore_eos": True, "stop_token_ids": work.stop_ids}
+    sampling = SamplingParams(n=GROUP_SIZE, detokenize=False, **stopping)
     for _ in range(int(steps)):
         prompts = [random.choices(range(work.shape.vocab_size), k=work.prompt_tokens) for _ in range(work.prompts)]
         began = time.perf_counter()

@@ -60,8 +60,8 @@ class IdleReference(ForgeActor):
         pass
 
     @endpoint
-    async def score(self, group: Group) -> Group:
-        return group.with_each("ref_logprobs", [tuple(list(one.logprobs)) for one in group.episodes])  # noqa: C414
+    async def score_together(self, groups: list[Group]) -> list[Group]:
+        return [group.with_each("ref_logprobs", [(*one.logprobs,) for one in group.episodes]) for group in groups]
 
 
 class IdleTrainer(ForgeActor):

@@ -1,4 +1,4 @@
-"""Times whole GRPO steps of Forge, at age 0 and at age 1, and of TRL, on the same model and prompts.
+"""Times whole GRPO steps of Forge with its default settings, at age 0 and at age 1, and of TRL, on the same inputs.
 
     python -m benchmarks.grpo_step [--workload NAME] [--only TRAINER] [--chart FILE] [key=value ...]
 
@@ -9,25 +9,25 @@ import argparse
 import json
 import sys
 import tempfile
-from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import torch
 
 from benchmarks import limits, reward
-from benchmarks.watching import Watched, watch
-from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, VLLM_ARGUMENTS, WORKLOADS, Workload
+from benchmarks.watching import Watched, read_lines, watch
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
 
-WARM_UP_STEPS = 2
-TRAINERS = {"trl": "TRL", "age0": "Forge, age 0", "age1": "Forge, age 1", "vllm": "Bare vLLM"}
-# Four groups a pass, which take 72 GB: with fewer, the GPU waits for Python. On an 80 GB card, override it with 8192.
-_ON_A_GPU = {
-    "trainer": {"compile": True, "max_tokens_per_microbatch": 17408, "defer_fsdp_grad_sync": True},
-    "policy": {"engine_args": VLLM_ARGUMENTS},
-    # A group's pass takes Python longer to launch than the GPU to run, so two take turns.
-    "services": {"ref_model": {"num_replicas": 2}},
+TRAINERS = {
+    "trl": "TRL",
+    "age0": "Forge, age 0",
+    "age1": "Forge, age 1",
+    "embedded": "Forge, no vLLM",
+    "vllm": "Bare vLLM",
 }
+_OVERRIDES = {"age0": ["max_policy_age=0"], "age1": [], "embedded": ["policy.engine=torch"]}
+# Of the mean of random lengths over a few steps: about four standard deviations.
+_TOKENS_TOLERANCE = 0.25
 _FORGE_ROW = {
     "step": "main_perf/step/total_duration_avg_s",
     "sampling": "main_perf/continuous_training/waiting_for_buffer/duration_avg_s",
@@ -42,82 +42,80 @@ _FORGE_ROW = {
 }
 
 
-def run_forge(work: Workload, folder: Path, steps: int, age: int, overrides: list[str]) -> tuple[Watched, list[dict]]:
+def run_forge(work: Workload, folder: Path, steps: int, key: str, overrides: list[str]) -> tuple[Watched, list[dict]]:
+    """The config states the experiment, and has no key of speed or memory."""
     config = {
         "model": "model",
         "dataset": {"path": "prompts.jsonl"},
         "rewards": [f"{reward.__file__}:checksum"],
-        "output_dir": str(output := folder / f"age{age}"),
-        # It is stopped, so later steps' roll-outs compete with the last ones too, and no model is written.
-        "steps": 100 * steps,
+        "output_dir": str(output := folder / key),
+        # It is stopped, so later steps' roll-outs compete with the last ones too, and nothing is saved.
+        "steps": 500,
+        "checkpoint": {"keep": 0},
         "prompts_per_step": work.prompts,
         "group_size": GROUP_SIZE,
         "max_req_tokens": work.prompt_tokens,
         "max_res_tokens": work.response_tokens,
-        "max_policy_age": age,
-        "loss": {"beta": BETA},
-        "policy": {"sampling_params": {"ignore_eos": True}},
+        "loss": {"beta": work.beta},
+        "policy": {"sampling_params": {"ignore_eos": not work.stops}},
         "trainer": {"optimizer": {"lr": LEARNING_RATE}},
-        "checkpoint": {"keep": 0},
-        "services": {"reward_actor": {"threads": 1}},
     }
-    for section, settings in _ON_A_GPU.items() if work.on_gpu else ():
-        config[section] |= settings
-    (folder / "forge.yaml").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "apps.grpo.main", f"--config={folder / 'forge.yaml'}", *overrides]
+    (path := folder / "forge.yaml").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "apps.grpo.main", f"--config={path}", *_OVERRIDES[key], *overrides]
     watched = watch(command, work.on_gpu, output / "metrics.jsonl", first_line=2, last_line=1 + steps)
-    rows = _lines(output / "metrics.jsonl")[1 : steps + 1]
+    rows = read_lines(output / "metrics.jsonl")[1 : steps + 1]
     return watched, [row | {name: row[key] for name, key in _FORGE_ROW.items()} for row in rows]
 
 
 def run_peer(key: str, name: str, folder: Path, steps: int, settings: str) -> tuple[Watched, list[dict]]:
     module, log = {"trl": "trl_step", "vllm": "bare_vllm"}[key], folder / f"{key}.jsonl"
     command = [sys.executable, "-m", f"benchmarks.{module}", name, str(folder), str(steps), settings]
-    return watch(command, WORKLOADS[name].on_gpu, log, first_line=1), _lines(log)
-
-
-def _lines(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def over_pairs(values: list[float]) -> float:
-    """The median over pairs of neighbouring steps, for age 1, at which long and short steps can take turns."""
-    return median(map(fmean, pairwise(values))) if len(values) > 1 else values[0]
+    return watch(command, WORKLOADS[name].on_gpu, log, first_line=1), read_lines(log)
 
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
-    work, steps, results = WORKLOADS[name], WARM_UP_STEPS + arguments.steps, {}
+    work, results = WORKLOADS[name], {}
     with tempfile.TemporaryDirectory() as where:
-        work.write_inputs(folder := Path(where), steps + 1)
+        folder = Path(arguments.keep or where, name)
+        work.write_inputs(folder, 2 * arguments.steps + 4)
         floor = work.floor_seconds(folder / "model")
         torch.cuda.empty_cache()
-        for key in arguments.only or [key for key in TRAINERS if work.on_gpu or key != "vllm"]:
+        for key in arguments.only or [key for key in TRAINERS if work.on_gpu or key not in ("embedded", "vllm")]:
+            # Where sampling overlaps training, the first two steps are sampled together, and long and short steps
+            # take turns. Twice as many are timed there.
+            factor = 2 if key in ("age1", "embedded") else 1
+            steps = factor * (1 + arguments.steps)
             watched, rows = (
-                run_forge(work, folder, steps, int(key[-1]), arguments.overrides)
-                if key.startswith("age")
+                run_forge(work, folder, steps, key, arguments.overrides)
+                if key in _OVERRIDES
                 else run_peer(key, name, folder, steps, getattr(arguments, key))
             )
-            if {row["tokens"] for row in rows} != {work.prompts * GROUP_SIZE * work.response_tokens}:
+            timed, columns = rows[factor:], _FORGE_ROW.keys() & rows[0].keys()
+            means = {column: fmean(row[column] for row in timed) for column in columns}
+            expected = work.prompts * GROUP_SIZE * work.mean_response_tokens
+            if abs(means["tokens"] / expected - 1) > _TOKENS_TOLERANCE * bool(work.stops):
                 raise SystemExit(f"{TRAINERS[key]} sampled {[row['tokens'] for row in rows]} tokens in its steps")
-            columns, timed = _FORGE_ROW.keys() & rows[0].keys(), rows[WARM_UP_STEPS:]
-            typical = over_pairs if key == "age1" else median
-            results[TRAINERS[key]] = watched, {k: typical([row[k] for row in timed]) for k in columns}
-            print(f"{TRAINERS[key]}: {results[TRAINERS[key]]}", file=sys.stderr)
+            results[TRAINERS[key]] = watched, means
+            print(f"{TRAINERS[key]}: {means}; each step: {[row.get('step') for row in rows]}", file=sys.stderr)
     report(name, floor, results, arguments.chart)
 
 
 def report(name: str, floor: float, results: dict[str, tuple[Watched, dict[str, float]]], path: str | None) -> None:
     work, bare = WORKLOADS[name], results.pop(TRAINERS["vllm"], None)
-    lengths = f"{work.prompt_tokens} + {work.response_tokens} tokens"
+    lengths = f"{work.prompt_tokens} + {'up to ' * bool(work.stops)}{work.response_tokens} tokens"
     title = f"{work.prompts} × {GROUP_SIZE}, {lengths}, on {limits.device_name()}"
     print(f"\n{name}: {title}. The floor is {floor:.2f} s.")
-    print(f"{'':14}{'step':>9}{'of TRL':>8}{'sampling':>10}{'training':>10}{'memory':>9}{'first step':>12}{'busy':>6}")
+    print(
+        f"{'':15}{'step':>9}{'of TRL':>8}{'tokens':>8}"
+        f"{'sampling':>10}{'training':>10}{'memory':>9}{'first step':>12}{'busy':>6}"
+    )
     for label, (watched, row) in results.items():
         speed = f"{results['TRL'][1]['step'] / row['step']:.2f}×" if "TRL" in results else ""
         print(
-            f"{label:14}{row['step']:7.2f} s{speed:>8}{row['sampling']:8.2f} s{row['training']:8.2f} s"
-            f"{watched.peak_bytes / 1e9:6.1f} GB{watched.first_step_s:10.0f} s{watched.busy:6.0%}"
-            + (f"  mfu {row['mfu']:.0%}, gen_kl_error {row['gen_kl_error']:.0e}" if "mfu" in row else "")
+            f"{label:15}{row['step']:7.2f} s{speed:>8}{row['tokens']:8.0f}"
+            f"{row['sampling']:8.2f} s{row['training']:8.2f} s"
+            f"{watched.peak_bytes / 1e9:6.1f} GB{watched.step_ends[0]:10.0f} s{watched.busy:6.0%}"
+            + (f"  mfu {row['mfu']:.0%}, gen_kl_error {row['gen_kl_error']:.1e}" if "mfu" in row else "")
         )
     for label, (_, row) in results.items():
         if "paused" in row:
@@ -150,7 +148,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--only", action="append", choices=TRAINERS)
-    parser.add_argument("--steps", type=int, default=4, help="that are timed, after the warm-up")
+    parser.add_argument("--steps", type=int, default=4, help="that are timed after one of warm-up; twice both at age 1")
+    parser.add_argument("--keep", metavar="FOLDER", help="for the inputs and the runs; default: a temporary one")
     parser.add_argument("--trl", default="{}", metavar="JSON", help="other GRPOConfig settings to try")
     parser.add_argument("--vllm", default="{}", metavar="JSON", help="other engine arguments to try on bare vLLM")
     parser.add_argument("--chart", metavar="FILE", help="draw the last workload's steps as SVG")

@@ -136,7 +136,14 @@ def compare(run: Run, fake: bool) -> tuple[float, int, int]:
 
 def config_of(overrides: Sequence[str]) -> Config:
     """With two groups for each set of ranks that shares its micro-batches."""
-    required = ("model=random", "init=random", "dataset.path=none", "rewards=[none]")
+    required = (
+        "model=random",
+        "init=random",
+        "dataset.path=none",
+        "rewards=[none]",
+        "max_req_tokens=256",
+        "max_res_tokens=16",
+    )
     config: Config = build(Config, [parse_override(text) for text in (*required, *overrides)])
     config.prompts_per_step = 2 * config.actors.trainer.ranks // config.trainer.parallelism.cp
     return config

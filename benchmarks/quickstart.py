@@ -17,5 +17,5 @@ if __name__ == "__main__":
         watched = watch(command, on_gpu=False, log=Path(folder, "metrics.jsonl"), first_line=2)
         print(
             f"{time.perf_counter() - began:.0f} s in {watched.peak_bytes / 1e9:.1f} GB. The first step ends at "
-            f"{watched.first_step_s:.0f} s, and from then on the cores are {watched.busy:.0%} busy."
+            f"{watched.step_ends[0]:.0f} s, and from then on the cores are {watched.busy:.0%} busy."
         )

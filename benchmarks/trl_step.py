@@ -1,6 +1,7 @@
 """The peer of `grpo_step`: TRL's GRPOTrainer on a workload. It adds a line to a file as each step ends."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,42 +14,71 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.reward import checksum
-from benchmarks.workloads import BETA, GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
+
+VLLM_SHARE = 0.2
+"""Of the GPU, with the weights. On 80 GB its cache then holds a whole step."""
+COMMON = {
+    "model_init_kwargs": {"dtype": "float32"},
+    "optim": "adamw_torch_fused",
+    "gradient_checkpointing": False,
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+}
+ON_A_GPU = {
+    "bf16": True,
+    "use_liger_kernel": True,
+    "use_vllm": True,
+    "vllm_mode": "colocate",
+    "vllm_gpu_memory_utilization": VLLM_SHARE,
+    # It takes another forward pass. Forge's loss has the sampler's log-probs without one.
+    "vllm_importance_sampling_correction": False,
+    # TRL decodes the text itself. It cannot do without the log-probs.
+    "generation_kwargs": {"detokenize": False, "flat_logprobs": True},
+}
 
 
-def settings(work: Workload, folder: Path, steps: int, others: dict[str, Any]) -> Any:
-    """Float32 master weights and the same compute dtype as Forge, and never a stop before the full length."""
-    microbatch = others.pop("per_device_train_batch_size", work.trl_microbatch)
-    on_vllm = {
-        "use_liger_kernel": True,
-        # It takes another forward pass. Forge's loss has the sampler's log-probs without one.
-        "vllm_importance_sampling_correction": False,
-        "use_vllm": True,
-        "vllm_mode": "colocate",
-        "vllm_gpu_memory_utilization": 0.12,
+def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any], **arguments: Any) -> Any:
+    """With float32 master weights and Forge's compute dtype, and a `Stopwatch`.
+
+    `others` are `GRPOConfig`'s settings, or `bf16_reference`, for which it has none.
+    """
+    stopping = {"ignore_eos": True, "stop_token_ids": work.stop_ids}
+    on_gpu = ON_A_GPU | {
         "vllm_max_model_length": work.prompt_tokens + work.response_tokens,
-        # TRL decodes the text itself. It cannot do without the log-probs.
-        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": [], "detokenize": False, "flat_logprobs": True},
+        "generation_kwargs": ON_A_GPU["generation_kwargs"] | stopping,
     }
-    on_cpu = {"use_cpu": True, "generation_kwargs": {"min_new_tokens": work.response_tokens}}
-    return GRPOConfig(
+    on_cpu = {"use_cpu": True, "bf16": False, "generation_kwargs": {"min_new_tokens": work.response_tokens}}
+    settings = COMMON | (on_gpu if work.on_gpu else on_cpu) | work.trl | others
+    bf16_reference = settings.pop("bf16_reference", False)
+    # Each block is compiled on its own, as Forge's are, and not all of them as one graph.
+    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "1"
+    config = GRPOConfig(
         output_dir=str(folder / "trl"),
         max_steps=steps,
         num_generations=GROUP_SIZE,
-        per_device_train_batch_size=microbatch,
-        gradient_accumulation_steps=work.prompts * GROUP_SIZE // microbatch,
-        gradient_checkpointing=others.pop("gradient_checkpointing", False),
+        gradient_accumulation_steps=work.prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
         max_completion_length=work.response_tokens,
-        beta=BETA,
+        beta=work.beta,
         learning_rate=LEARNING_RATE,
-        bf16=work.on_gpu,
-        model_init_kwargs={"dtype": "float32"},
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        **(on_vllm if work.on_gpu else on_cpu) | others,
+        **settings,
     )
+    stopwatch = Stopwatch(folder / "trl.jsonl")
+
+    def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        stopwatch.tokens += sum(map(len, completion_ids))
+        return list(map(checksum, completions))
+
+    prompts = Dataset.from_list([json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()])
+    trainer = GRPOTrainer(
+        str(folder / "model"), reward, config, train_dataset=prompts, callbacks=[stopwatch], **arguments
+    )
+    for weight in trainer.ref_model.parameters() if bf16_reference and trainer.ref_model else ():
+        weight.data = weight.data.bfloat16()
+    # It has the sync of the weights, generation, rewards and the reference.
+    trainer._generate_and_score_completions = stopwatch.sampling(trainer._generate_and_score_completions)
+    return trainer
 
 
 class Stopwatch(TrainerCallback):
@@ -84,19 +114,7 @@ def _now() -> float:
 
 
 def main(name: str, where: str, steps: str, others: str = "{}") -> None:
-    folder, work = Path(where), WORKLOADS[name]
-    stopwatch = Stopwatch(folder / "trl.jsonl")
-
-    def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        stopwatch.tokens += sum(map(len, completion_ids))
-        return list(map(checksum, completions))
-
-    prompts = Dataset.from_list([json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()])
-    config = settings(work, folder, int(steps), json.loads(others))
-    trainer = GRPOTrainer(str(folder / "model"), reward, config, train_dataset=prompts, callbacks=[stopwatch])
-    # It has the sync of the weights, generation, rewards and the reference.
-    trainer._generate_and_score_completions = stopwatch.sampling(trainer._generate_and_score_completions)
-    trainer.train()
+    make_trainer(WORKLOADS[name], Path(where), int(steps), json.loads(others)).train()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Runs a trainer's command, and measures its memory and its use of the cores from outside."""
 
+import json
+import math
 import os
 import signal
 import sys
@@ -14,7 +16,8 @@ import torch
 
 @dataclass(frozen=True)
 class Watched:
-    first_step_s: float
+    step_ends: list[float]
+    """Seconds from the start of the command."""
     peak_bytes: int
     """Of the GPU if the workload is on one, or else the sum of all processes' proportional set sizes."""
     busy: float
@@ -28,8 +31,8 @@ def watch(command: list[str], on_gpu: bool, log: Path, first_line: int, last_lin
     with psutil.Popen(command, stdout=sys.stderr, env=environment) as process:
         for tick in range(sys.maxsize):
             if (written := len(log.read_bytes().splitlines()) if log.exists() else 0) > lines:
+                marks += [(time.perf_counter(), psutil.cpu_times().idle)] * (written - lines)
                 lines = written
-                marks.append((time.perf_counter(), psutil.cpu_times().idle))
                 if lines >= last_line > 0:
                     process.terminate()
             if process.poll() is not None:
@@ -40,7 +43,12 @@ def watch(command: list[str], on_gpu: bool, log: Path, first_line: int, last_lin
     if process.returncode != (128 + signal.SIGTERM if last_line else 0):
         raise SystemExit(f"{' '.join(command)} has failed")
     (first, idle_first), (last, idle_last) = marks[0], marks[-1]
-    return Watched(first - began, peak, 1 - (idle_last - idle_first) / (last - first) / (psutil.cpu_count() or 1))
+    idle = (idle_last - idle_first) / (last - first or math.inf) / (psutil.cpu_count() or 1)
+    return Watched([when - began for when, _ in marks], peak, 1 - idle)
+
+
+def read_lines(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def _memory(process: psutil.Process, on_gpu: bool) -> int:

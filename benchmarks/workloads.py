@@ -17,9 +17,8 @@ from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.loading import empty_model
 from forge.training.packing import MicroBatch
 
-BETA, GROUP_SIZE, LEARNING_RATE = 0.04, 8, 1e-6
-# With the worker in a process of its own, vLLM schedules the next token while it launches this one.
-VLLM_ARGUMENTS = {"distributed_executor_backend": "mp"}
+GROUP_SIZE, LEARNING_RATE = 8, 1e-6
+_END = 2
 SMOLLM2_135M = AutoConfig.for_model(**MODELS["SmolLM2-135M"])
 QWEN3_1_7B = AutoConfig.for_model(**MODELS["Qwen3-1.7B"])
 
@@ -31,8 +30,19 @@ class Workload:
     prompts: int
     prompt_tokens: int
     response_tokens: int
-    trl_microbatch: int
-    """Episodes in each of TRL's backward passes."""
+    trl: dict[str, Any]
+    """TRL's fastest settings: on a GPU, the best of `trl_sweep` with 80 GB."""
+    beta: float = 0.04
+    stops: int = 0
+    """How many ids end an answer, which a random model draws as often as any other. With 0 all have the full length."""
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return list(range(_END, _END + self.stops))
+
+    @property
+    def mean_response_tokens(self) -> int:
+        return round(self.shape.vocab_size / self.stops) if self.stops else self.response_tokens
 
     @property
     def dtype(self) -> str:
@@ -47,7 +57,9 @@ class Workload:
         tokenizer.save_pretrained(folder / "model")
         with limits.device():
             torch.manual_seed(0)
-            AutoModelForCausalLM.from_config(self.shape, dtype=torch.bfloat16).save_pretrained(folder / "model")
+            model = AutoModelForCausalLM.from_config(self.shape, dtype=torch.bfloat16)
+        model.generation_config.eos_token_id = self.stop_ids or None
+        model.save_pretrained(folder / "model")
         generator = random.Random(0)
         prompts = (" ".join(generator.choices(words[3:], k=self.prompt_tokens)) for _ in range(steps * self.prompts))
         (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
@@ -56,7 +68,7 @@ class Workload:
         """Prefill, reference and training at the matmul rate; decoding at that or the copy rate, if it is slower."""
         dtype, shape = getattr(torch, self.dtype), self.shape
         model = empty_model(ModelSpec(str(folder), str(folder), self.dtype), torch.device("meta"))
-        count, prompt, response = FlopCounter(model), [0] * self.prompt_tokens, [0] * self.response_tokens
+        count, prompt, response = FlopCounter(model), [0] * self.prompt_tokens, [0] * self.mean_response_tokens
         # A forward pass is a third of training.
         whole = self.prompts * count(MicroBatch().add(prompt, [response] * GROUP_SIZE)) / 3
         prefill = self.prompts * count(MicroBatch().add(prompt, [[0]])) / 3
@@ -65,11 +77,15 @@ class Workload:
         cached = self.prompts * (len(prompt) + GROUP_SIZE * len(response) / 2)
         read = len(response) * (model.num_parameters() + cached * token_values) * dtype.itemsize
         rate = matmul_rate(limits.device(), dtype)
-        return (4 * whole + prefill) / rate + max(read / limits.copy_rate(), (whole - prefill) / rate)
+        return ((3 + bool(self.beta)) * whole + prefill) / rate + max(
+            read / limits.copy_rate(), (whole - prefill) / rate
+        )
 
 
+_MICROBATCH = "per_device_train_batch_size"
 WORKLOADS = {
-    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, trl_microbatch=32),
-    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, trl_microbatch=8),
-    "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, trl_microbatch=4),
+    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, {_MICROBATCH: 8}),
+    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, {_MICROBATCH: 4}),
+    "gpu-random": Workload(QWEN3_1_7B, True, 16, 256, 4096, {_MICROBATCH: 2}, beta=0, stops=297),
+    "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, {_MICROBATCH: 4}),
 }

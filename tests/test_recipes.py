@@ -13,7 +13,6 @@ from forge.config.algorithms import load_any
 from forge.config.schema import Config, ParallelismConfig
 from forge.observability import metrics
 from forge.observability.gate_syntax import parse_gate
-from forge.planning.workload import longest_sequence
 from forge.rl.types import Batch
 from forge.run.forecast import forecast
 from forge.training.supervised import SupervisedObjective
@@ -47,13 +46,13 @@ def test_a_recipe_keeps_the_rules_and_fits_its_gpus(tmp_path, name):
     # No rank is left without a part of the batch.
     units = config.prompts_per_step if isinstance(config, Config) else config.rows_per_step
     assert units >= config.actors.trainer.ranks // mesh["cp"]
-    # The longest sequence is within the budget, and a full micro-batch suits tensor cores on every rank.
-    assert longest_sequence(config) <= trainer.max_tokens_per_microbatch * mesh["cp"]
-    assert trainer.max_tokens_per_microbatch % 64 == trainer.lora.rank % 8 == 0
+    # Speed and memory are left to the plan, whose full micro-batch suits tensor cores on every rank.
+    assert not any(why.endswith("as configured") for why in plan["chosen"].values())
+    assert int(plan["chosen"]["trainer.max_tokens_per_microbatch"].partition(",")[0]) % 64 == trainer.lora.rank % 8 == 0
     # Only `auto` compares the kernels with torch before it trains on them.
     assert trainer.backend.dispatcher == "auto"
-    if trainer.backend.experts == "torch_mm":
-        assert shape_of(config)["hidden_size"] % 8 == shape_of(config)["moe_intermediate_size"] % 8 == 0
+    # `auto` takes the grouped GEMM only for such sizes.
+    assert shape_of(config)["hidden_size"] % 8 == shape_of(config).get("moe_intermediate_size", 0) % 8 == 0
 
 
 def test_deepseek_asks_for_no_more_nodes_than_it_needs(tmp_path):

@@ -101,7 +101,13 @@ def spec(folder, dtype="float32", max_tokens=512, **options):
 
 
 def config(*overrides):
-    required = ("model=tiny", "dataset.path=task:last_word", "rewards=[last_word]")
+    required = (
+        "model=tiny",
+        "dataset.path=task:last_word",
+        "rewards=[last_word]",
+        "max_req_tokens=256",
+        "max_res_tokens=16",
+    )
     return build(Config, [parse_override(text) for text in (*required, *overrides)])
 
 

@@ -22,8 +22,7 @@ async def roll_out(run: Run, slot: Slot) -> None:
             group = await run.score(group)
             tracer.step("reward_evaluation")
             prompt = await run.replacement(group)  # With dynamic sampling, if the group has no signal.
-        if run.reference:
-            group = await run.reference.score.route(group)
+        group = await run.with_reference(group)
         tracer.step("reference_model_calculate_logprobs")
     await run.buffer.add(with_advantages(group, run.config.loss))
 

@@ -4,10 +4,6 @@ model: Qwen/Qwen3-8B
 
 prompts_per_step: 32
 max_res_tokens: 2048
-trainer:
-  # With activations kept, a rank would have no room for them beside its 33 GB of state.
-  activation_checkpointing: true
-  max_tokens_per_microbatch: 16384
 actors:
   trainer: {procs: 4}
 services:

@@ -9,9 +9,7 @@ rows_per_step: 2048
 trainer:
   # Four experts of each layer on a rank, and FSDP2 shards those over the four ranks that hold the same ones.
   parallelism: {ep: 64}
-  backend: {dispatcher: auto, experts: torch_mm}
-  optimizer: {warmup_steps: 20, moments_dtype: bfloat16}
-  activation_checkpointing: true
+  optimizer: {warmup_steps: 20}
 checkpoint: {every: 100}
 actors:
   trainer: {hosts: 32}

@@ -7,5 +7,5 @@ steps: 2000
 rows_per_step: 8
 max_sequence_tokens: 32768
 trainer:
-  # Eight ranks of 4,096 tokens, so each needs the memory that it does in the 4k recipe.
+  # The longest sequence is then 4,096 tokens on each rank, as in the 4k recipe.
   parallelism: {cp: 8}

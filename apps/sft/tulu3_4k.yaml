@@ -8,7 +8,6 @@ max_sequence_tokens: 4096
 
 trainer:
   optimizer: {lr: 5.0e-6, warmup_steps: 200, decay: linear}
-  max_tokens_per_microbatch: 4096
 checkpoint: {every: 500}
 actors:
   trainer: {procs: 8}

@@ -16,6 +16,10 @@ class BrokenReplica(RunError):
     """An actor raises it when its process lives but can serve no more. Its replica then counts as failed."""
 
 
+class MicroBatchTooLarge(Exception):
+    """A rank ran out of memory where its peers cannot be rejoined. The argument is a size to try after a restart."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest choice, or else all of them."""
     names = sorted(choices)

@@ -90,7 +90,7 @@ def test_a_file_means_what_it_means_to_torchforge(unchanged):
 
 def test_the_trainers_switch_for_compiling_is_followed_and_can_be_overridden(load, unchanged):
     edits = {"trainer.compile.enable": "${compile}"}
-    assert load(edits=edits).trainer.compile and not unchanged.trainer.compile
+    assert load(edits=edits).trainer.compile is True and unchanged.trainer.compile == "auto"
     assert not any(load(f"{key}=false", edits=edits).trainer.compile for key in ("compile", "trainer.compile"))
 
 

@@ -7,7 +7,7 @@ from forge.config.schema import DatasetConfig
 from forge.data.prompts import PromptSet
 from forge.data.rows import Row, read_rows
 from forge.data.tasks import task_records
-from forge.data.tokenizer import encode_prompt, load_tokenizer
+from forge.data.tokenizer import encode_prompt, load_tokenizer, unseen_token_ids
 from forge.environments.calculator import calculator
 from forge.environments.calls import find_calls
 from forge.errors import InputError
@@ -94,7 +94,8 @@ def test_a_damaged_tokenizer_or_template_is_bad_input(tmp_path):
 
 def test_prompts_too_long_after_templating_are_skipped_at_load(tmp_path):
     config = dataset(tmp_path, [{"prompt": "w7"}, {"prompt": "w7 w8"}, {"prompt": "w9"}])
-    assert [row.prompt for row, _ in PromptSet(config, tiny.tokenizer(), 5, seed=0)] == ["w7", "w9"]
+    prompts = PromptSet(config, tiny.tokenizer(), 5, seed=0)
+    assert sorted(prompts.at(index)[0].prompt for index in range(len(prompts))) == ["w7", "w9"]
     (text,) = metrics.drain().notices
     assert "skipped 1 of 3" in text and "d.jsonl:2" in text
     with pytest.raises(InputError, match=r"every prompt is longer.*has 5 tokens"):
@@ -137,3 +138,9 @@ def test_the_worked_examples_of_the_calculator_s_task_are_right_and_give_no_answ
         *shown, question = (message["content"] for message in row["prompt"])
         assert question not in shown and calculator(question.removeprefix("What is ")[:-1]) == row["target"]
     assert [calculator(**call.arguments) for reply in shown[1::4] for call in find_calls(reply)] == shown[2::4]
+
+
+def test_reasoning_tags_reach_the_response_even_where_they_are_special_tokens():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<|tool|>"], special_tokens=True)
+    assert set(tokenizer.convert_ids_to_tokens(list(unseen_token_ids(tokenizer)))) == {"<s>", "</s>", "<|tool|>"}

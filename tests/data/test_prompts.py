@@ -12,7 +12,7 @@ from forge.config.loading import build, parse_override
 from forge.config.schema import Config
 from forge.data import lengths, prompts, rows
 from forge.data.order import permuted
-from forge.data.prompts import PromptSet
+from forge.data.prompts import PromptSet, read_held_out
 from forge.data.rows import Row
 from forge.data.tokenizer import encode_prompt
 from forge.errors import InputError
@@ -61,7 +61,9 @@ def test_the_bound_is_never_below_a_prompts_tokens(prompt):
 def test_a_large_set_is_neither_tokenised_nor_held_and_yet_long_prompts_are_found(tmp_path, encoded):
     config = numbered(tmp_path, 10_000, lambda number: {4321: 600, 4322: 400, 9001: 200_000}.get(number, 150))
     tokenizer = tiny.tokenizer()
-    PromptSet(config, tokenizer, 500, 0, limit=1)  # Its imports are not to be counted.
+    PromptSet(
+        saved(tmp_path / "one.jsonl", [{"prompt": "w7"}]), tokenizer, 500, 0
+    )  # Its imports are not to be counted.
     tracemalloc.start()
     prompt_set = PromptSet(config, tokenizer, 500, 0)
     held = tracemalloc.get_traced_memory()[0]
@@ -106,9 +108,16 @@ def test_what_the_template_or_the_model_cannot_take_is_found_at_load_in_any_row(
         PromptSet(config, tokenizer, 99, 0)
 
 
-def test_a_limit_counts_prompts_that_fit_and_reads_no_further(tmp_path):
-    config = saved(tmp_path / "d.jsonl", '{"prompt": "w7 w7 w7"}\n{"prompt": "w8"}\n{"prompt": "w9"}\n{oops')
-    assert [row.prompt for row, _ in PromptSet(config, tiny.tokenizer(), 5, 0, limit=2)] == ["w8", "w9"]
+def test_held_out_prompts_are_all_read_unless_limited_and_none_is_dropped(tmp_path):
+    def held_out(path, *overrides, positions=99):
+        config = tiny.config(f"eval.path={path}", "max_req_tokens=5", "dataset.streaming=true", *overrides)
+        return [row.prompt for row, _ in read_held_out(config, lambda row: (7,) * len(row.prompt), positions)]
+
+    broken = saved(tmp_path / "e.jsonl", '{"prompt": "w7 w7 w7"}\n{"prompt": "w8"}\n{"prompt": "w9"}\n{oops').path
+    assert held_out(broken, "eval.max_prompts=2") == ["w7 w7 w7", "w8"]
+    assert len(held_out(numbered(tmp_path, 10_100).path)) == 10_100
+    with pytest.raises(InputError, match=r"e\.jsonl:1: the held-out prompt has 8 tokens, and the model only 8"):
+        held_out(broken, positions=8)
 
 
 def test_an_edit_of_the_file_does_not_reach_a_live_run(tmp_path):

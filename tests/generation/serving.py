@@ -19,7 +19,16 @@ TOLERANCE = 0.2 if ON_GPU else 1e-4
 
 class Serving:
     def __init__(
-        self, name, folder, tensor_parallel=1, router_replay=False, adapter=None, dtype=DTYPE, compiled=False, **policy
+        self,
+        name,
+        folder,
+        tensor_parallel=1,
+        router_replay=False,
+        adapter=None,
+        dtype=DTYPE,
+        compiled=False,
+        cache_tokens=None,
+        **policy,
     ):
         self.folder, self._dtype = folder, getattr(torch, dtype)
         self._runner = asyncio.Runner()
@@ -27,7 +36,7 @@ class Serving:
         self._versions = count()
 
         async def start():
-            engine = EngineSpec(name, tensor_parallel, gpu_sharers=8, router_replay=router_replay, compiled=compiled)
+            engine = EngineSpec(name, tensor_parallel, 8, router_replay, compiled, cache_tokens=cache_tokens)
             return engine.start(tiny.spec(folder, dtype, synced_adapter=adapter), PolicyConfig(**policy))
 
         self.engine = self.run(start())

@@ -38,6 +38,33 @@ def test_a_waiting_group_joins_as_soon_as_there_is_room(model_folder):
     assert shapes == [(1, 5), (4, 1), (1, 9), (4, 1), (2, 1)]
 
 
+def test_the_cache_holds_a_prompt_once_and_only_the_tokens_that_were_drawn(model_folder):
+    request = Request((1, *range(7, 46)), 8, 900, stop_ids=frozenset(range(10, 26)))
+    with Serving("torch", model_folder()) as serving:
+        serving.serve()
+        (episodes,) = serving.generate(request)
+        cache = serving.engine._decoder.cache
+    assert cache.capacity <= 2 * (40 + sum(len(episode.token_ids) for episode in episodes)) < 8 * 40
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe"])
+def test_a_full_cache_makes_samples_wait_and_changes_none(model_folder, architecture):
+    routed = architecture == "qwen3_moe"
+    requests = [Request((1, 9, 20 + n), 3, 150, seed=10 * n, with_routing=routed) for n in range(3)]
+    results = []
+    for limit in (None, 400):
+        with Serving("torch", model_folder(architecture), 1, routed, dtype="float32", cache_tokens=limit) as serving:
+            model = serving.serve()
+            results.append(serving.generate(*requests))
+            capacity = serving.engine._decoder.cache.capacity
+    assert capacity == 400 and metrics.drain().results()["policy/generate/count_preemptions"] > 0
+    for request, free, limited in zip(requests, *results, strict=True):
+        assert_drawn_from(model, request, limited, tolerance=1e-4)
+        assert [(e.token_ids, e.routing, e.prompt_routing) for e in free] == [
+            (e.token_ids, e.routing, e.prompt_routing) for e in limited
+        ]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "dtype", "compiled"),

@@ -9,7 +9,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from forge.generation.decode_kernel import attend_to_slots
 from forge.moe.kernels import barrier, layout, rows, swiglu
+from forge.training.attention import Layer
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -41,8 +43,23 @@ rows.gather(tokens, positions, tokens, by_row)
 rows.gather(tokens, positions, tokens, shifts=shifts)
 swiglu.WeightedSwiglu.apply(tokens[:, :1536].requires_grad_(), weights[:, 0]).sum().backward()
 barrier.Barrier(torch.zeros(128, dtype=torch.uint8), shifts, 1, 600).meet(5)
+cache, places = torch.zeros(9, 8, 128, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.long)
+for layer in (Layer(0.1), Layer(0.1, 64, 30.0, torch.zeros(16))):
+    attend_to_slots(
+        cache[:3].repeat(1, 2, 1), cache, cache, torch.zeros(4, 9, dtype=torch.int32), places, places, layer
+    )
 
-assert assembly.keys() == {"_tally", "_place", "_spread", "_gather", "_quantize", "_forward", "_backward", "_meet"}
+assert assembly.keys() == {
+    "_attend",
+    "_tally",
+    "_place",
+    "_spread",
+    "_gather",
+    "_quantize",
+    "_forward",
+    "_backward",
+    "_meet",
+}
 for name in ("_spread", "_gather", "_forward", "_backward"):
     assert all("st.global.v4.b32" in ptx for ptx in assembly[name]), name
 assert all("ld.global.v4.b32" in ptx for ptx in assembly["_gather"])

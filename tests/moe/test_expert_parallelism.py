@@ -71,7 +71,7 @@ def step_sync_and_score(world, folder, ep, output):
     manifest = Manifest.merge(world.gather(asyncio.run(channel.publish(1, world.rank, trainer.shards()))))
     reader = Reader({name: tensor.shape for name, tensor in weights_of(plain.load(folder)).items()})
     synced = {name: tensor.clone() for name, tensor in reader.tensors(manifest)}
-    scored = Reference(config, tiny.spec(folder), world).score(tiny.groups()[0])
+    scored = Reference(config, tiny.spec(folder), world).score(tiny.groups())[0]
     return results, synced, scored
 
 
@@ -157,7 +157,7 @@ def test_bfloat16_gradients_are_close(model_folder, ranks, dispatcher, gpu):
 
 
 def score(world, spec, group):
-    return Reference(tiny.config("trainer.parallelism.ep=2"), spec, world).score(group)
+    return Reference(tiny.config("trainer.parallelism.ep=2"), spec, world).score([group])[0]
 
 
 @pytest.mark.large

@@ -48,12 +48,12 @@ def test_a_terminal_gets_a_progress_bar_too(monkeypatch):
     assert LINE in text and "━" in text and "\x1b]0;" not in text
 
 
-def test_a_mean_reward_never_hides_the_episodes_that_it_leaves_out():
+def test_a_mean_reward_shows_its_failures_and_evaluation_counts_every_prompt():
     failures = {"reward/evaluate_response/count_errors": 2, "eval/reward/evaluate_response/count_timeouts": 30}
     line = step_line(STEP | failures | {"eval/avg_reward": 1.0})
     assert line.startswith("reward 0.625 (2 failed)  kl") and line.endswith("eval 1.000 (30 failed)")
     groups = [tiny.group(1, [1]).with_each("reward", [reward]) for reward in (1.0, None, None)]
-    assert describe(groups) == "held-out reward 1.000 without the 2 answers that got no reward (3 prompts)"
+    assert describe(groups) == "held-out reward 0.333 (3 prompts)"
 
 
 def write_two_steps(folder, metric_logging):

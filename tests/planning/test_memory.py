@@ -29,7 +29,7 @@ def measure(world, folder, dtype, overrides, role="trainer"):
         state = sum(shard.tensor.nbytes for shard in made.state() if shard.tensor.ndim) if role == "trainer" else 0
         gc.collect()
         live.peak = live.now
-        made.train_step(batch) if role == "trainer" else made.score(batch.groups[0])
+        made.train_step(batch) if role == "trainer" else made.score(batch.groups[:1])
     planned = (trainer_memory if role == "trainer" else reference_memory)(config, shape, Compute(dtype, on_gpu=False))
     return planned.peak / live.peak, checkpoint_bytes(config, shape) - sum(world.gather(state))
 

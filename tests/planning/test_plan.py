@@ -12,15 +12,16 @@ from forge.controller.devices import Gpu
 from forge.controller.hosts import Host
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.run.capacity import check_capacity, explain_out_of_memory
-from forge.run.placement import place
+from forge.planning.placement import place
+from forge.run.capacity import explain_out_of_memory, fit
 from forge.run.preflight import preflight
 from tests import tiny
 
 GIB = 1 << 30
 H100 = "--gpu=h100-80gb"
 SLURM = ("provisioner.launcher=slurm", "provisioner.slurm.gpus_per_node=h100:8", "actors.trainer.procs=8")
-GRPO = "dataset: {path: absent.jsonl}\nrewards: [math]\nprompts_per_step: 64\ngroup_size: 8\nmax_res_tokens: 1024\n"
+GRPO = "dataset: {path: absent.jsonl}\nrewards: [math]\nprompts_per_step: 64\ngroup_size: 8\n"
+GRPO += "max_req_tokens: 256\nmax_res_tokens: 1024\n"
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +60,7 @@ def test_a_plan_has_hosts_mesh_memory_checkpoint_sync_and_script(plan, capsys):
     assert trainer["mesh"] == {"dp_replicate": 1, "dp_shard": 16, "cp": 1, "ep": 8, "ep_shard": 2}
     assert [own[0]["gpus"] for own in policy["replicas"]] == [["0", "1"], ["2", "3"], ["4", "5"], ["6", "7"]]
     assert (trainer["memory"]["optimizer moments"], policy["memory"]["weights"]) == (8 * count // 16, 2 * count // 2)
-    assert policy["cached_sequences"] == policy["memory"]["KV cache"] // (1280 * 48 * 2 * 2 * 128 * 2)
+    assert policy["cached_sequences"] == policy["memory"]["KV cache"] // ((1280 + 256) * 48 * 2 * 2 * 128 * 2)
     assert (found["checkpoint_bytes"], found["sync"]["seconds"]) == (12 * count, 2 * count / 4e9)
     assert "#SBATCH --nodes=2\n" in found["slurm_scripts"]["trainer"]
 
@@ -90,7 +91,7 @@ def test_roles_on_one_gpu_add_up_and_lora_needs_no_reference_and_sends_its_adapt
 @pytest.mark.parametrize(
     ("model", "config", "arguments", "role"),
     [
-        ("Qwen3-1.7B", "grpo.yaml", ["--gpu=a100-40gb"], "trainer and policy need"),
+        ("Qwen3-1.7B", "grpo.yaml", ["--gpu=l4-24gb"], "trainer and policy need"),
         ("Qwen3-32B", "grpo.yaml", [H100], "trainer and policy need"),
         ("DeepSeek-V3", "sft.yaml", [*SLURM, "actors.trainer.hosts=8", "trainer.parallelism.ep=64"], "trainer needs"),
         (
@@ -158,19 +159,23 @@ def on_a_gpu(model, *overrides, gib=80):
     return config, model, place(config, Host("here", 8, (Gpu("0", "card", gib * GIB),)))
 
 
-def test_a_run_is_refused_only_if_its_state_cannot_fit_and_else_warned():
-    check_capacity(*on_a_gpu("Qwen3-0.6B"))
+def test_a_run_that_cannot_fit_is_refused_and_a_micro_batch_that_can_be_split_is_not():
+    fit(*on_a_gpu("Qwen3-1.7B", gib=48))
     assert not metrics.drain().notices
-    check_capacity(*on_a_gpu("Qwen3-1.7B", gib=40))
-    assert "may run out of memory" in metrics.drain().notices[0]
-    with pytest.raises(InputError, match=r"(?s)cannot fit.*optimizer moments 12.8 GiB.*trainer.offload.state=true"):
-        check_capacity(*on_a_gpu("Qwen3-1.7B", gib=24))
+    given = ("trainer.max_tokens_per_microbatch=8192", "trainer.activation_checkpointing=false")
+    fit(*on_a_gpu("Qwen3-1.7B", *given, gib=48))
+    assert "micro-batches will be split" in metrics.drain().notices[0]
+    with pytest.raises(InputError, match=r"(?s)cannot fit.*master weights 6.4 GiB.*trainer.offload.state=true"):
+        fit(*on_a_gpu("Qwen3-1.7B", gib=24))
+    # Its weights and moments fit, and its one longest sequence does not.
+    with pytest.raises(InputError, match="cannot fit, where sequences have up to 40,256 tokens"):
+        fit(*on_a_gpu("Qwen3-1.7B", "max_res_tokens=40000", gib=44))
 
 
 def test_a_run_makes_the_checks_before_it_waits_in_a_queue(model_folder, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     run = ("model=Qwen3-32B", "init=random", f"tokenizer={model_folder()}", *SLURM, "services.policy.hosts=1")
-    with pytest.raises(InputError, match=r"(?s)cannot fit: trainer needs .*actors.trainer.procs=\d"):
+    with pytest.raises(InputError, match=r"(?s)cannot fit.*:\ntrainer needs .*actors.trainer.procs=\d"):
         preflight(tiny.config(*run, "actors.trainer.hosts=1", "actors.trainer.procs=2"))
     with pytest.raises(InputError, match="cp=3 must divide the 16 trainer ranks; try 2 or 4"):
         preflight(tiny.config(*run, "actors.trainer.hosts=2", "trainer.parallelism.cp=3"))
@@ -178,7 +183,8 @@ def test_a_run_makes_the_checks_before_it_waits_in_a_queue(model_folder, monkeyp
 
 
 def test_running_out_of_memory_is_explained_in_the_plans_terms():
-    run = on_a_gpu("Qwen3-0.6B")
+    tuning = fit(*on_a_gpu("Qwen3-0.6B"))
+    run = tuning.config, "Qwen3-0.6B", tuning.seating
     text = explain_out_of_memory("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", *run)
     assert "trainer: activations" in text and ["trainer.activation_checkpointing=true"] in suggestions(text)
     assert explain_out_of_memory("KeyError: 'x'", *run) == ""

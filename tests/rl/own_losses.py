@@ -1,6 +1,11 @@
 """Losses as users write them, and as they break them."""
 
+import os
+from pathlib import Path
+
 import torch
+
+from forge.rl.losses import clipped
 
 
 def sequence_level(tokens, config):
@@ -35,3 +40,12 @@ def misspelt(tokens, config):
 
 def too_few(tokens):
     return tokens.logprobs
+
+
+def too_large_once(tokens, config):
+    """DAPO, which runs out of memory in its first call on a real episode, also across restarts of the trainer."""
+    mark = Path(os.environ["FORGE_TEST_FAILED_ONCE"])
+    if tokens.old_logprobs.tolist() != [-1.0, -2.0, -0.5] and not mark.exists():
+        mark.touch()
+        raise torch.OutOfMemoryError("CUDA out of memory, as planted")
+    return clipped(tokens, config)

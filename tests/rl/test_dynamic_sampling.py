@@ -10,6 +10,7 @@ import pytest
 from forge.errors import RunError
 from forge.observability import Reduce, metrics, record_metric
 from forge.rl.dynamic_sampling import DynamicSampling, position_of
+from forge.rl.idleness import IdleSteps
 from forge.rl.types import Batch, Slot
 from forge.run.checkpoint_groups import dump_group, load_group
 from forge.run.cohort import Cohort
@@ -57,11 +58,12 @@ def test_means_cover_first_tries_and_counts_all_of_them_through_a_checkpoint_too
     [
         ([0.0, 0.0, 0.0], "every reward is 0"),
         ([None, None, 1.0], "fewer than two episodes have a reward"),
-        ([0.0, 1.0, None], "every episode with an advantage is cut off"),
+        ([0.0, 1.0, None], "every episode with an advantage is truncated"),
     ],
 )
 def test_it_gives_up_with_the_reason_on_a_slot_and_then_on_the_run(rewards, reason):
-    sampling = DynamicSampling(tiny.config(*SETTINGS, "loss.mask_truncated=true"))
+    config = tiny.config(*SETTINGS, "loss.mask_truncated=true")
+    sampling, steps = DynamicSampling(config), IdleSteps(config)
     tries = [scored(rewards, attempt).with_each("truncated", [True, True, False]) for attempt in range(3)]
     assert [sampling.discards(group) for group in tries] == [True, True, False]
     assert tries[-1].prompt.metrics.results()["dynamic_sampling/count_given_up"] == 1
@@ -69,10 +71,10 @@ def test_it_gives_up_with_the_reason_on_a_slot_and_then_on_the_run(rewards, reas
 
     idle = (load_group(dump_group(tries[-1])),)
     for step, groups in enumerate([idle, idle, (*idle, scored([0.0, 1.0])), idle, idle], start=1):
-        sampling.check(Batch(step, groups))
+        steps.check(Batch(step, groups), 0)
     with pytest.raises(RunError, match=f"max_idle_steps=3 steps.* of step 6, in 1 {reason}"):
-        sampling.check(Batch(6, idle))
-    sampling.check(Batch(20, idle))  # The last step: the run may as well finish.
+        steps.check(Batch(6, idle), 0)
+    steps.check(Batch(20, idle), 0)  # The last step: the run may as well finish.
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -36,6 +36,7 @@ def tiny_config(folder, model):
         "rewards": [f"{SAMPLE_REWARDS}:even_words"],
         "steps": 5,
         "prompts_per_step": 3,
+        "max_req_tokens": 256,
         "max_res_tokens": 8,
         "loss": {"beta": 0.05},
         "trainer": {"optimizer": {"lr": 3e-3}},

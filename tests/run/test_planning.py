@@ -7,7 +7,7 @@ from forge.controller.devices import Gpu
 from forge.controller.hosts import OPTIONAL_PACKAGES, Host
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.run import placement
+from forge.planning import placement
 from forge.run.admission import Admission
 from forge.run.cohort import Cohort
 from forge.run.folder import RunFolder

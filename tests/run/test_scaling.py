@@ -17,7 +17,8 @@ from forge.controller.hosts import Host, Seat
 from forge.controller.restarts import Restarts
 from forge.errors import InputError, RunError
 from forge.observability import metrics
-from forge.run import mailbox, placement
+from forge.planning import placement
+from forge.run import mailbox
 from forge.run.roles import Roles
 from forge.run.scaling import Scaler
 from tests import tiny

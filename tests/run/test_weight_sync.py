@@ -11,7 +11,7 @@ from forge import Provisioner
 from forge.actors.rdma_probe import probe_rdma
 from forge.controller.hosts import OPTIONAL_PACKAGES, Host, Seat, rdma_nics
 from forge.errors import InputError, RunError
-from forge.run.transport import choose_channel
+from forge.planning.transport import choose_channel
 from forge.run.weight_sync import WeightSync
 from forge.weights.channel import ChannelSpec
 from tests import tiny

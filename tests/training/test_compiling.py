@@ -80,7 +80,7 @@ def test_routing_is_replayed(model_folder, gpu):
 
 def in_bfloat16(world, folder, groups):
     reference = Reference(tiny.config(*SETTINGS, COMPILE), tiny.spec(folder, "bfloat16"), world)
-    return gradients(world, folder, groups, COMPILE, dtype="bfloat16"), reference.score(groups[0])
+    return gradients(world, folder, groups, COMPILE, dtype="bfloat16"), reference.score(groups)[0]
 
 
 @pytest.mark.parametrize("gpu", DEVICES)

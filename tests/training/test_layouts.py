@@ -99,7 +99,7 @@ def train_save_and_score(world, folder, root):
     checkpoint.Writer(world).write(checkpoint.Save(trainer.state(), copy=False), root)
     sent = sum(shard.tensor.numel() for shard in trainer.shards())
     state = [shard.tensor.clone() for shard in trainer.state()]
-    return recorded, likelihood, sent, state, Reference(config, tiny.spec(folder), world).score(tiny.groups()[0])
+    return recorded, likelihood, sent, state, Reference(config, tiny.spec(folder), world).score(tiny.groups())[0]
 
 
 @pytest.mark.actors

@@ -34,7 +34,7 @@ def expected_gradients(folder, groups):
 def layouts():
     return [
         (f"trainer.max_tokens_per_microbatch={budget}", f"trainer.activation_checkpointing={recompute}")
-        for budget, recompute in [*product((1, 17, 30, 8192), [False]), (17, True)]
+        for budget, recompute in [*product((1, 17, 30, 8192), [False]), (17, True), (17, 1)]
     ]
 
 
@@ -170,7 +170,7 @@ def reference_scores(world, folder, temperatures):
             f"policy.sampling_params.temperature={temperature}", "trainer.max_tokens_per_microbatch=16"
         )
         reference = Reference(config, tiny.spec(folder), world)
-        scores.append([reference.score(group) for group in tiny.groups()])
+        scores.append(reference.score(tiny.groups()))
     return scores
 
 

@@ -1,9 +1,10 @@
+from functools import partial
+
 from forge.config.model import ModelSpec, read_model_config
 from forge.config.schema import Config
 from forge.controller import ForgeActor, endpoint
-from forge.data.prompts import PromptSet
-from forge.data.rows import eval_source
-from forge.data.tokenizer import load_tokenizer
+from forge.data.prompts import PromptSet, read_held_out
+from forge.data.tokenizer import encode_prompt, load_tokenizer
 from forge.data.turns import describe_tools
 from forge.observability import Reduce, record_metric
 from forge.rl.dynamic_sampling import position_of
@@ -21,11 +22,10 @@ class DatasetActor(ForgeActor):
         config = self._config
         tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
         vocabulary = read_model_config(self._spec.folder).get("vocab_size")
-        settings = (tokenizer, config.max_req_tokens, config.seed)
         tools = describe_tools(tokenizer, config.environment)
-        self._train = PromptSet(config.dataset, *settings, None, vocabulary, tools)
-        source = eval_source(config)
-        self._held_out = PromptSet(source, *settings, config.eval.max_prompts, vocabulary, tools) if source else None
+        self._train = PromptSet(config.dataset, tokenizer, config.max_req_tokens, config.seed, vocabulary, tools)
+        encode = partial(encode_prompt, tokenizer, system_prompt=config.dataset.system_prompt, tools=tools)
+        self._held_out = read_held_out(config, encode, self._spec.max_tokens, vocabulary)
 
     @endpoint
     async def prompt(self, slot: Slot, attempt: int = 0) -> Prompt:
@@ -39,4 +39,4 @@ class DatasetActor(ForgeActor):
 
     @endpoint
     async def held_out(self, step: int) -> list[Prompt]:
-        return [Prompt(Slot(step, index), *item, held_out=True) for index, item in enumerate(self._held_out or ())]
+        return [Prompt(Slot(step, index), *item, held_out=True) for index, item in enumerate(self._held_out)]

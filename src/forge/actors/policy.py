@@ -5,7 +5,7 @@ from forge.config import env
 from forge.config.model import ModelSpec
 from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
-from forge.data.tokenizer import load_tokenizer
+from forge.data.tokenizer import load_tokenizer, unseen_token_ids
 from forge.generation.engine import Request, all_of, derive_seed, stop_token_ids
 from forge.generation.spec import EngineSpec
 from forge.observability import Reduce, Tracer, record_metric
@@ -27,6 +27,7 @@ class PolicyActor(ForgeActor):
     async def setup(self) -> None:
         self._tokenizer = load_tokenizer(self._spec.tokenizer_folder, self._config.chat_template)
         self._stop_ids = stop_token_ids(self._spec.folder, self._tokenizer.eos_token_id)
+        self._unseen_ids = unseen_token_ids(self._tokenizer)
         self._channel = self._channel_spec.open()
         self._engine = self._engine_spec.start(self._spec, self._config.policy)
         self._conversations = None
@@ -95,7 +96,9 @@ class PolicyActor(ForgeActor):
     def _request(self, prompt: Prompt) -> Request:
         config, sampling = self._config, self._config.policy.sampling_params
         stop_ids = frozenset() if sampling.ignore_eos else self._stop_ids
-        greedy = Request(prompt.token_ids, 1, config.max_res_tokens, temperature=0, stop_ids=stop_ids)
+        # Only a held-out prompt can be so long that the model's context leaves less.
+        max_tokens = min(config.max_res_tokens, self._spec.max_tokens - len(prompt.token_ids))
+        greedy = Request(prompt.token_ids, 1, max_tokens, temperature=0, stop_ids=stop_ids)
         if prompt.held_out:
             return greedy
         retry = [prompt.attempt] if prompt.attempt else []
@@ -112,4 +115,4 @@ class PolicyActor(ForgeActor):
     def _decode(self, episode: Episode) -> str:
         # The stop token is trained, but it is no part of the answer.
         token_ids = episode.token_ids if episode.truncated else episode.token_ids[:-1]
-        return self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        return self._tokenizer.decode([token for token in token_ids if token not in self._unseen_ids])

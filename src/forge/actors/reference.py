@@ -19,5 +19,12 @@ class ReferenceActor(ForgeActor):
 
     @endpoint
     async def score(self, group: Group) -> Group:
-        with group.prompt.metric_scope():
-            return self._reference.score(group)
+        return self._score([group])[0]
+
+    @endpoint
+    async def score_together(self, groups: list[Group]) -> list[Group]:
+        return self._score(groups)
+
+    def _score(self, groups: list[Group]) -> list[Group]:
+        with groups[0].prompt.metric_scope():
+            return self._reference.score(groups)

@@ -1,4 +1,5 @@
 from forge.config.model import ModelSpec, read_model_config
+from forge.config.schema import given
 from forge.config.sft import SftConfig
 from forge.controller import ForgeActor, endpoint
 from forge.data.rows import eval_source
@@ -19,13 +20,13 @@ class SftDatasetActor(ForgeActor):
     def setup(self) -> None:
         from forge.data.examples import load_rows  # The controller imports this module, and does without pyarrow.
 
-        config, count = self._config, self._config.eval.max_prompts
+        config, count = self._config, given(self._config.eval.max_prompts, None)
         tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
         settings = (config, tokenizer, read_model_config(self._spec.folder).get("vocab_size"))
         # The smaller goes first, so that a mistake in it shows at once.
         if source := eval_source(config):
             rows = load_rows(source, *settings, count)
-            self._held_out = [example for index in range(min(count, len(rows))) for example in rows[index]]
+            self._held_out = [example for index in range(len(rows))[:count] for example in rows[index]]
         self._train = load_rows(config.dataset, *settings)
 
     @endpoint

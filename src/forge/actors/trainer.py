@@ -23,8 +23,15 @@ from forge.weights.manifest import Manifest
 class TrainerActor(ForgeActor):
     """Trains the model in a thread, so that the last snapshot of its weights is sent meanwhile."""
 
-    def __init__(self, config: Config | SftConfig, spec: ModelSpec, channel: ChannelSpec | None = None) -> None:
-        """Without a `channel` it has no policy to send weights to."""
+    def __init__(
+        self,
+        config: Config | SftConfig,
+        spec: ModelSpec,
+        channel: ChannelSpec | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        """Without a `channel` it has no policy to send weights to. `max_bytes` bounds what torch takes of a GPU."""
+        self._max_bytes = max_bytes
         self._config = config
         self._spec = spec
         self._channel_spec = channel
@@ -42,12 +49,16 @@ class TrainerActor(ForgeActor):
         from forge.training.world import World
 
         self._world = World.join()
+        if self._max_bytes:  # So its own micro-batch is split, where another role's allocation would have failed.
+            total = torch.cuda.get_device_properties(self._world.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, self._max_bytes / total))
         objective = SupervisedObjective() if isinstance(self._config, SftConfig) else None
         self._trainer = Trainer(self._config, self._spec, self._world, objective)
         adapts_files = self._config.trainer.lora.rank and self._spec.random_seed is None
         self._frozen = weights_checksum(self._spec.folder) if adapts_files and self._world.rank == 0 else None
         if self._channel_spec:
             self._channel = self._channel_spec.open()
+            self._channel.reserve(self._world.rank, self._trainer.shards())
         # Each thread has a current GPU of its own.
         use_gpu = partial(torch.cuda.set_device, self._world.device) if self._world.device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "forge-trainer", use_gpu)
@@ -64,6 +75,10 @@ class TrainerActor(ForgeActor):
             with metric_scope(batch.step):
                 await self._in_thread(self._trainer.train_step, batch)
             self._version, self._sound = batch.step, sound
+
+    @concurrent_endpoint
+    async def limit_microbatches(self, tokens: int) -> None:
+        self._trainer.passes.limit(tokens)
 
     @concurrent_endpoint
     async def negative_log_likelihood(self, groups: Sequence[Group]) -> float:

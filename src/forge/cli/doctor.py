@@ -35,7 +35,7 @@ def doctor(_: Namespace) -> int:
     # Imported here, since they load Monarch, which other subcommands do without.
     from forge.controller.devices import torch_has_cuda, usable_cores, visible_gpus
     from forge.controller.hosts import Host, rdma_nics
-    from forge.run.placement import place
+    from forge.planning.placement import place
 
     devices = {"CPU": f"{usable_cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"}
     unusable = "" if torch_has_cuda() else " (unusable: this torch is built without CUDA)"

@@ -18,6 +18,8 @@ SCHEMAS: dict[str, type] = {"grpo": Config, "sft": SftConfig}
 """By the name of the app. A bare recipe name that both have is the first one's."""
 
 AnyConfig = TypeVar("AnyConfig", Config, SftConfig)
+SameConfig = TypeVar("SameConfig", bound=Config | SftConfig)
+"""For a function that returns the kind of config that it is given, also where the caller does not know which."""
 
 
 def load_any(name: str, overrides: Sequence[str] = ()) -> Config | SftConfig:

@@ -1,7 +1,10 @@
 """The environment variables that Forge reads. Every process of a run gets the controller's values."""
 
 import os
+import shutil
+import sysconfig
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from forge.errors import InputError
 
@@ -34,3 +37,9 @@ FLAGS = (DISABLE_METRICS, DISABLE_TIMERS, GPU_TIMERS, RDMA, HOSTMESH_V1)
 def exported() -> dict[str, str]:
     """The flags that are set, checked and spelled as 1 or 0, for another process's environment."""
     return {flag.name: str(int(value)) for flag in FLAGS if (value := flag.value()) is not None}
+
+
+def has_compiler() -> bool:
+    """Whether Triton, and so `torch.compile` on a GPU, can run: it builds a launcher in C for each kernel."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler and find_spec("triton") and os.path.isfile(f"{sysconfig.get_path('include')}/Python.h"))

@@ -7,15 +7,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import NoneType
 from typing import Any, cast, get_origin
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import BooleanNode, DictConfig, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from forge.config import torchforge
 from forge.config.paths import expanded
-from forge.config.schema import Config, TrainingConfig
+from forge.config.schema import AUTO, Config, TrainingConfig
 from forge.config.validation import validate
 from forge.config.yaml_text import decoded, keep_as_typed, likely_cause
 from forge.errors import InputError, suggest
@@ -24,6 +25,8 @@ Tree = dict[str, Any]
 
 # Keys that other trainers have, with what takes their place here.
 _REPLACED = {"enable_deepep": "trainer.backend.dispatcher=deepep"}
+_NODES: dict[type, Any] = {bool: BooleanNode, int: IntegerNode}
+_TYPE_NAMES = {bool: "true, false", int: "a whole number", NoneType: "null"}
 _NAMING_FILES = ("path", "fn", "tools", "type")
 
 
@@ -50,7 +53,23 @@ def build(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str = "") ->
     with _explained(prefix):
         if missing := sorted(OmegaConf.missing_keys(merged)):
             raise InputError(f"the config must set {', '.join(prefix + key for key in missing)}")
-        return OmegaConf.to_object(merged)
+        config = OmegaConf.to_object(merged)
+    _convert_autos(config, prefix)
+    return config
+
+
+def _convert_autos(section: Any, prefix: str) -> None:
+    """OmegaConf takes anything for a key that may be `auto`. This has it convert a given value as it does others."""
+    for field in dataclasses.fields(section):
+        value, types = getattr(section, field.name), field.metadata.get("types")
+        if dataclasses.is_dataclass(value):
+            _convert_autos(value, f"{prefix}{field.name}.")
+        elif types and value != AUTO and type(value) not in types:
+            try:
+                setattr(section, field.name, _NODES[types[0]](value, is_optional=False)._value())
+            except OmegaConfBaseException:
+                allowed = ", ".join(_TYPE_NAMES[kind] for kind in types)
+                raise InputError(f"{prefix}{field.name}={value} must be {allowed} or auto") from None
 
 
 def parse_override(text: str, schema: type = Config) -> tuple[str, Tree]:

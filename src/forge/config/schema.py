@@ -1,10 +1,24 @@
-"""Every config key, with its default and its meaning. `validation` holds the allowed values."""
+"""Every config key, with its default and its meaning. `validation` holds the allowed values.
+
+Keys that change only speed, memory or rounding default to `auto`, which `forge.planning.tuning` settles.
+"""
 
 from dataclasses import dataclass, field, replace
+from types import NoneType
 from typing import Any
 
 # OmegaConf's mark for a value that the user must give.
 REQUIRED: Any = "???"
+AUTO = "auto"
+
+
+def auto(*types: type) -> Any:
+    """A key that Forge settles before the run starts, unless the user gives a value of one of `types`."""
+    return field(default=AUTO, metadata={"types": types})
+
+
+def given(value: Any, otherwise: Any) -> Any:
+    return otherwise if value == AUTO else value
 
 
 @dataclass
@@ -37,8 +51,8 @@ class EvalConfig:
     """The part of a folder, a hub data set or a bundled task to use."""
     every: int = 10
     """Steps between evaluations, which also run before the first step and after the last. 0: only those."""
-    max_prompts: int = 64
-    """Use this many prompts from the top of the file."""
+    max_prompts: Any = auto(int, NoneType)
+    """Use this many prompts from the top of the file; null is all. `auto` is all, or on resume what the run had."""
 
 
 @dataclass
@@ -129,8 +143,14 @@ class PolicyConfig:
     sampling_params: SamplingConfig = field(default_factory=SamplingConfig)
     engine_args: dict[str, Any] = field(default_factory=dict)
     """Handed to vLLM's `AsyncEngineArgs`."""
-    max_batch_size: int = 256
+    max_batch_size: Any = auto(int)
     """The most sequences that a replica decodes at once."""
+
+
+@dataclass
+class ReferenceConfig:
+    groups_per_call: Any = auto(int)
+    """The most groups that a replica scores together, of those that are waiting for it."""
 
 
 @dataclass
@@ -148,8 +168,8 @@ class OptimizerConfig:
     """After warm-up: `constant`, `linear` or `cosine`."""
     min_lr_ratio: float = 0.0
     """The share of `lr` that a decay approaches at the end of the run."""
-    moments_dtype: str = "float32"
-    """`bfloat16` halves AdamW's state. The moments are then rounded at random, so that small changes add up."""
+    moments_dtype: str = AUTO
+    """`float32`, or `bfloat16`, which halves AdamW's state and rounds at random, so that small changes add up."""
 
 
 @dataclass
@@ -180,10 +200,10 @@ class LoraConfig:
 
 @dataclass
 class OffloadConfig:
-    state: bool = False
+    state: Any = auto(bool)
     """Keep master weights, gradients and moments in the host's memory, and take the optimizer's step there."""
-    activations: bool = False
-    """Keep each block's input in the host's memory until the backward pass. Needs `activation_checkpointing`."""
+    activations: Any = auto(bool)
+    """Keep the input of each block that is recomputed in the host's memory until the backward pass."""
 
 
 @dataclass
@@ -205,17 +225,20 @@ class TrainerConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     dtype: str = "auto"
     """All roles compute in `float32` or `bfloat16`; `auto` is bfloat16 on a GPU. Master weights are float32."""
-    compile: bool = False
+    compile: Any = auto(bool)
     """Compile the model, on a GPU for the policy too: a slower start, then faster steps in less memory."""
-    max_tokens_per_microbatch: int = 8192
+    max_tokens_per_microbatch: Any = auto(int)
     """For each rank. Bounds activation memory and never changes the gradient. A longer sequence goes alone."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
-    reshard_after_forward: bool = True
+    activation_checkpointing: Any = auto(bool, int)
+    """Recompute blocks in the backward pass, to save memory: true (all), false (none), or how many of them.
+
+    With a number, a sequence that is longer than a micro-batch recomputes more, in proportion to its length.
+    """
+    reshard_after_forward: Any = auto(bool)
     """Free each block's gathered weights after its forward pass. false keeps them, and saves gathering them again."""
-    reshard_experts_after_forward: bool = True
+    reshard_experts_after_forward: Any = auto(bool)
     """The same for experts that `ep` has split and FSDP2 shards further."""
-    defer_fsdp_grad_sync: bool = False
+    defer_fsdp_grad_sync: Any = auto(bool)
     """Reduce gradients only after a step's last micro-batch. Until then each rank holds them whole, in float32."""
     offload: OffloadConfig = field(default_factory=OffloadConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -223,6 +246,27 @@ class TrainerConfig:
     """Send each token to the experts that the sampler used for it. The router still gets its gradient."""
     parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
+
+    def resolved(self) -> "TrainerConfig":
+        """With a plain value for each `auto` of speed or memory that no plan has settled."""
+        return replace(
+            self,
+            compile=given(self.compile, False),
+            max_tokens_per_microbatch=given(self.max_tokens_per_microbatch, 8192),
+            activation_checkpointing=given(self.activation_checkpointing, self.offload.activations is True),
+            reshard_after_forward=given(self.reshard_after_forward, True),
+            reshard_experts_after_forward=given(self.reshard_experts_after_forward, True),
+            defer_fsdp_grad_sync=given(self.defer_fsdp_grad_sync, False),
+            offload=OffloadConfig(given(self.offload.state, False), given(self.offload.activations, False)),
+            optimizer=replace(self.optimizer, moments_dtype=given(self.optimizer.moments_dtype, "float32")),
+        )
+
+    def recomputed_blocks(self, blocks: int, tokens: int) -> int:
+        """How many of a model's `blocks` are recomputed in a pass of `tokens` on one rank."""
+        if isinstance(asked := self.activation_checkpointing, bool):
+            return blocks * asked
+        budget = self.max_tokens_per_microbatch
+        return blocks - max(0, blocks - asked) * budget // max(tokens, budget)
 
 
 @dataclass
@@ -400,20 +444,26 @@ class Config(TrainingConfig):
     prompts_per_step: int = 4
     group_size: int = 4
     """Episodes sampled for each prompt."""
-    max_req_tokens: int = 256
-    """Prompts longer than this after templating are counted and skipped at load."""
-    max_res_tokens: int = 16
-    """Responses are cut off here, and still trained unless `loss.mask_truncated` is set."""
+    max_req_tokens: Any = auto(int)
+    """Training prompts longer than this after templating are counted and skipped. `auto` takes in the longest."""
+    max_res_tokens: Any = auto(int)
+    """Responses are truncated here, and still trained unless `loss.mask_truncated` is set.
+
+    `auto` is 1,024 for each turn, or 8,192 for a model that reasons, within the model's context.
+    """
+    max_idle_steps: int | None = 30
+    """This many steps in a row with nothing to learn from stop the run; null never does."""
     max_policy_age: int = 1
     """How many versions the sampler may lag the trainer. 0 is on-policy; more overlaps the two."""
     rewards: list[Any] = REQUIRED
-    """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options}`. They are summed."""
+    """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed."""
     reward_timeout_s: float = 30.0
-    """One call of a reward is killed after this long, and costs its episode."""
+    """One call of a reward is killed after this long, and has then failed."""
     environment: EnvironmentConfig = field(default_factory=EnvironmentConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     dynamic_sampling: DynamicSamplingConfig = field(default_factory=DynamicSamplingConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     weight_sync: WeightSyncConfig = field(default_factory=WeightSyncConfig)
     services: ServicesConfig = field(default_factory=ServicesConfig)
 

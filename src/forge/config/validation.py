@@ -7,7 +7,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from forge.config.schema import LOSSES, Config, TrainingConfig
+from forge.config.schema import AUTO, LOSSES, Config, TrainingConfig
 from forge.config.sft import SftConfig
 from forge.errors import InputError, suggest
 
@@ -21,7 +21,7 @@ CHOICES = {
     "trainer.backend.experts": ("auto", "torch", "torch_mm"),
     "trainer.lora.export": ("adapter", "merged"),
     "trainer.lora.sync": ("adapter", "auto", "merged"),
-    "trainer.optimizer.moments_dtype": ("bfloat16", "float32"),
+    "trainer.optimizer.moments_dtype": ("auto", "bfloat16", "float32"),
     "trainer.optimizer.decay": ("constant", "cosine", "linear"),
     "weight_sync.transport": ("auto", "dcp", "shared_memory", "torchstore"),
     "provisioner.transport": ("tcp", "tls"),
@@ -41,6 +41,7 @@ RANGES: dict[str, _Rule] = {
     "max_sequence_tokens": ("at least 2", lambda value: value >= 2),
     "max_req_tokens": _POSITIVE,
     "max_res_tokens": _POSITIVE,
+    "max_idle_steps": _POSITIVE,
     "max_policy_age": _NOT_NEGATIVE,
     "stall_timeout_s": _POSITIVE,
     "reward_timeout_s": _POSITIVE,
@@ -64,6 +65,7 @@ RANGES: dict[str, _Rule] = {
     "policy.sampling_params.temperature": ("at least 0.01", lambda value: 0.01 <= value < math.inf),
     "policy.sampling_params.top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
     "policy.sampling_params.top_k": _NOT_NEGATIVE,
+    "reference.groups_per_call": _POSITIVE,
     "recovery.max_restarts": _NOT_NEGATIVE,
     "recovery.window_s": _POSITIVE,
     "recovery.backoff_s": _NOT_NEGATIVE,
@@ -74,6 +76,7 @@ RANGES: dict[str, _Rule] = {
     "provisioner.mast.gpus": ("0 or more", lambda value: value is None or value >= 0),
     "provisioner.mast.memory_mb": _POSITIVE,
     "trainer.max_tokens_per_microbatch": _POSITIVE,
+    "trainer.activation_checkpointing": _NOT_NEGATIVE,
     "trainer.parallelism.ep": _POSITIVE,
     "trainer.parallelism.cp": _POSITIVE,
     "trainer.parallelism.dp_replicate": _POSITIVE,
@@ -130,7 +133,7 @@ def validate(config: TrainingConfig) -> None:
             if key.endswith(".hosts")
         }
     for key, (expected, holds) in _that_apply(ranges, config):
-        if not holds(value := attrgetter(key)(config)):
+        if (value := attrgetter(key)(config)) != AUTO and not holds(value):
             raise InputError(f"{key}={value} must be {expected}")
 
     for name in config.provisioner.env:
@@ -146,7 +149,7 @@ def validate(config: TrainingConfig) -> None:
     for key in ("fp8_dispatch", "low_latency"):
         if getattr(backend, key) and backend.dispatcher != "fused":
             raise InputError(f"trainer.backend.{key}=true needs trainer.backend.dispatcher=fused")
-    if config.trainer.offload.activations and not config.trainer.activation_checkpointing:
+    if config.trainer.offload.activations is True and config.trainer.activation_checkpointing is False:
         raise InputError("trainer.offload.activations=true needs trainer.activation_checkpointing=true")
 
 

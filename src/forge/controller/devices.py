@@ -1,4 +1,4 @@
-"""The cores and GPUs of this host, found without importing torch."""
+"""The cores, memory and GPUs of this host, found without importing torch."""
 
 import ctypes
 import math
@@ -6,10 +6,12 @@ import os
 import runpy
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+
+import psutil
 
 from forge.errors import InputError
 
@@ -22,6 +24,13 @@ class Gpu:
     memory: int
     cores: tuple[int, ...] = ()
     """Those on its NUMA node, where the system says."""
+    bus_id: str = ""
+    free: int | None = field(default=None, compare=False)
+    """What other programs left of its memory when the host was described, where the driver says."""
+
+    @property
+    def available(self) -> int:
+        return self.memory if self.free is None else max(1, min(self.memory, self.free))
 
 
 def usable_cores() -> int:
@@ -32,6 +41,15 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # No such control group, or the quota is "max".
         return cores
+
+
+def usable_memory() -> int:
+    """The host's, within its container's limit."""
+    total = psutil.virtual_memory().total
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # As for the cores.
+        return total
 
 
 @cache
@@ -60,7 +78,7 @@ def visible_gpus() -> tuple[Gpu, ...]:
         driver.cuDeviceGetPCIBusId(bus_id, len(bus_id), index)
         cores = cores_near(Path("/sys/bus/pci/devices", bus_id.value.decode().lower()))
         gpu_id = listed.split(",")[index].strip() if listed else str(index)
-        gpus.append(Gpu(gpu_id, name.value.decode(), memory.value, cores))
+        gpus.append(Gpu(gpu_id, name.value.decode(), memory.value, cores, bus_id.value.decode()))
     return tuple(gpus)
 
 
@@ -74,7 +92,22 @@ def cores_near(device: Path) -> tuple[int, ...]:
 
 
 def usable_gpus() -> tuple[Gpu, ...]:
-    return visible_gpus() if torch_has_cuda() else ()
+    return tuple(replace(gpu, free=_free_memory(gpu)) for gpu in visible_gpus()) if torch_has_cuda() else ()
+
+
+def _free_memory(gpu: Gpu) -> int | None:
+    """From NVML, as CUDA tells only a process that has a context."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    handle, total_free_used = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
+    failed = (
+        nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByPciBusId_v2(gpu.bus_id.encode(), ctypes.byref(handle))
+        or nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
+    )
+    return None if failed else total_free_used[1]
 
 
 class GpuPool:

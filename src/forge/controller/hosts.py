@@ -2,13 +2,14 @@
 
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
-from forge.controller.devices import Gpu, usable_cores, usable_gpus
+from forge.config.env import has_compiler
+from forge.controller.devices import Gpu, usable_cores, usable_gpus, usable_memory
 
 LOOPBACK = "127.0.0.1"
 OPTIONAL_PACKAGES = frozenset({"vllm", "torchstore", "pygtrie", "deep_ep", "triton"})
@@ -30,6 +31,10 @@ class Host:
     python: str = sys.executable
     url: str | None = None
     """Of its Monarch host. The controller's own has none."""
+    memory: int = field(default=0, compare=False)
+    """0 where it is not known."""
+    compiles: bool = True
+    """It has what `torch.compile` needs for a GPU."""
 
     @staticmethod
     def here(address: str = LOOPBACK) -> "Host":
@@ -38,7 +43,15 @@ class Host:
         interface = next((name for name, found in interfaces if address in (one.address for one in found)), "lo")
         packages = frozenset(filter(find_spec, OPTIONAL_PACKAGES))
         devices = (usable_cores(), usable_gpus(), bool(rdma_nics()))
-        return Host(socket.gethostname(), *devices, packages, address, interface)
+        return Host(
+            socket.gethostname(),
+            *devices,
+            packages,
+            address,
+            interface,
+            memory=usable_memory(),
+            compiles=has_compiler(),
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,10 @@ class Seat:
     host: Host
     gpu_ids: tuple[str, ...] = ()
     """Its ranks there see them all, and take theirs by LOCAL_RANK."""
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.host.gpus if gpu.id in self.gpu_ids]
 
     def cores_near(self, local_rank: int, procs: int) -> frozenset[int]:
         """The cores on the NUMA node of a rank's GPU. A lone process drives all of the seat's GPUs."""

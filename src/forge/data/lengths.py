@@ -35,18 +35,18 @@ class Lengths:
             self._bounds.append(self._bound(row))
             yield row
 
+    def may_fit(self, row: Row) -> bool:
+        return text_bytes(row) <= HOPELESS_BYTES_A_TOKEN * self._max_tokens
+
     def fitting(self, row: Row) -> tuple[int, ...] | None:
         """The prompt's ids, unless they are too many."""
-        if _size(row) > HOPELESS_BYTES_A_TOKEN * self._max_tokens:
+        if not self.may_fit(row):
             return None
         token_ids = self._encode(row)
         return token_ids if len(token_ids) <= self._max_tokens else None
 
     def describe(self, row: Row) -> str:
-        size = _size(row)
-        return (
-            f"{size} bytes" if size > HOPELESS_BYTES_A_TOKEN * self._max_tokens else f"{len(self._encode(row))} tokens"
-        )
+        return f"{len(self._encode(row))} tokens" if self.may_fit(row) else f"{text_bytes(row)} bytes"
 
     def sift(self, rows: Spool, measure_all: bool) -> np.ndarray:
         """The indices of the noted rows that are not known to be too long. It reports the others."""
@@ -86,15 +86,15 @@ class Lengths:
         prompt = row.prompt
         roles = None if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
         if roles and any(len(message) > 2 for message in prompt):
-            return self._max_tokens + 1 + _size(row)  # There is no telling what a template makes of tool calls.
+            return self._max_tokens + 1 + text_bytes(row)  # There is no telling what a template makes of tool calls.
         if roles not in self._overheads:
             # This also finds, at load, an order of roles that the template refuses.
             probe = replace(row, prompt=[{"role": role, "content": "x"} for role in roles] if roles else "x")
             self._overheads[roles] = len(self._encode(probe)) + _SEAM * len(probe.prompt)
-        return self._overheads[roles] + _size(row)
+        return self._overheads[roles] + text_bytes(row)
 
 
-def _size(row: Row) -> int:
+def text_bytes(row: Row) -> int:
     if isinstance(row.prompt, str):
         return len(row.prompt) if row.prompt.isascii() else len(row.prompt.encode())
     return sum(len(message["content"].encode()) for message in row.prompt)

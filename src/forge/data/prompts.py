@@ -1,14 +1,14 @@
 """A data set as a run sees it: checked, and in a seeded order without end."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from forge.config.schema import DatasetConfig
+from forge.config.schema import Config, DatasetConfig, given
 from forge.data.lengths import Lengths
 from forge.data.order import permuted
-from forge.data.rows import HEAD_ROWS, Row, read_rows
+from forge.data.rows import HEAD_ROWS, Row, eval_source, read_rows
 from forge.data.spool import Spool
 from forge.data.tokenizer import encode_prompt
 from forge.data.turns import Tools
@@ -23,11 +23,10 @@ class PromptSet:
         tokenizer: Any,
         max_tokens: int,
         seed: int,
-        limit: int | None = None,
         vocabulary: int | None = None,
         tools: Tools | None = None,
     ) -> None:
-        """Load up to `limit` rows whose prompts have at most `max_tokens` after templating, all below `vocabulary`."""
+        """Load the rows whose prompts have at most `max_tokens` after templating, all below `vocabulary`."""
 
         def encode(row: Row) -> tuple[int, ...]:
             return _checked(encode_prompt(tokenizer, row, config.system_prompt, tools), row, vocabulary)
@@ -39,13 +38,11 @@ class PromptSet:
         self._warned = False
         self._failure: InputError | None = None
         rows = read_rows(config)
-        self._stream = rows if config.streaming and not limit else None
-        if limit:
-            rows = self._until_enough(rows, limit)
+        self._stream = rows if config.streaming else None
         self._rows.extend(self._lengths.noting(islice(rows, HEAD_ROWS if self._stream else None)))
         self._loaded = len(self._rows)
         # Only tokenising shows whether a prompt has one of the ids that the model lacks.
-        self._kept = self._lengths.sift(self._rows, bool(limit or (vocabulary and len(tokenizer) > vocabulary)))
+        self._kept = self._lengths.sift(self._rows, bool(vocabulary and len(tokenizer) > vocabulary))
 
     def __len__(self) -> int:
         """The prompts of an epoch. For a stream, those read so far."""
@@ -55,10 +52,6 @@ class PromptSet:
     def span(self) -> int:
         """How many positions are shuffled together: an epoch, or a stream's window. Unlike `len`, it never changes."""
         return HEAD_ROWS if self._stream and self._loaded == HEAD_ROWS else len(self)
-
-    def __iter__(self) -> Iterator[tuple[Row, tuple[int, ...]]]:
-        rows = map(self._row, range(len(self)))
-        return ((row, token_ids) for row in rows if (token_ids := self._lengths.fitting(row)))
 
     def at(self, position: int) -> tuple[Row, tuple[int, ...]]:
         """The prompt at a position of the run. Each epoch holds every row once; there is no cursor to save."""
@@ -104,11 +97,20 @@ class PromptSet:
                 self._failure = error
                 raise
 
-    def _until_enough(self, rows: Iterator[Row], count: int) -> Iterator[Row]:
-        for row in rows:
-            yield row
-            if not (count := count - bool(self._lengths.fitting(row))):
-                return
+
+def read_held_out(
+    config: Config, encode: Callable[[Row], tuple[int, ...]], positions: int, vocabulary: int | None = None
+) -> list[tuple[Row, tuple[int, ...]]]:
+    """Evaluation's prompts, of which none is left out. Each must leave the model's `positions` room for an answer."""
+    source, lengths, prompts = eval_source(config), Lengths(encode, positions - 1), []
+    for row in islice(read_rows(source), given(config.eval.max_prompts, None)) if source else ():
+        if (token_ids := lengths.fitting(row)) is None:
+            raise InputError(
+                f"{row.source}: the held-out prompt has {lengths.describe(row)}, and the model only {positions} "
+                "positions; shorten it, or take it out of the set"
+            )
+        prompts.append((row, _checked(token_ids, row, vocabulary)))
+    return prompts
 
 
 def _checked(token_ids: tuple[int, ...], row: Row, vocabulary: int | None) -> tuple[int, ...]:

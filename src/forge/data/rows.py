@@ -31,7 +31,8 @@ def eval_source(config: TrainingConfig) -> DatasetConfig | None:
     """The held-out set, which is read as the training set is."""
     if config.eval.path is None:
         return None
-    source = replace(config.dataset, path=config.eval.path, split=config.eval.split)
+    streaming = config.dataset.streaming and type(config.eval.max_prompts) is int  # Otherwise all of it is read.
+    source = replace(config.dataset, path=config.eval.path, split=config.eval.split, streaming=streaming)
     return source if source.path == config.dataset.path else replace(source, subset=None, revision=None)
 
 

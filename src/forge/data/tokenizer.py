@@ -27,6 +27,15 @@ def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
     return tokenizer
 
 
+def unseen_token_ids(tokenizer: Any) -> frozenset[int]:
+    """The special tokens that a response's text leaves out. Those around reasoning stay, for the rewards."""
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    tags = {
+        index for index, token in tokenizer.added_tokens_decoder.items() if token.content in ("<think>", "</think>")
+    }
+    return frozenset(special.union(tokenizer.all_special_ids) - tags)
+
+
 def encode_prompt(tokenizer: Any, row: Row, system_prompt: str | None, tools: Tools | None = None) -> tuple[int, ...]:
     """Apply the chat template. A tokenizer that has none takes a text prompt as it is."""
     if not tokenizer.chat_template:

@@ -1,7 +1,7 @@
 """The embedded engine's two ways to decode. Each `step` takes what it can from the waiting groups."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Protocol
@@ -12,16 +12,19 @@ from transformers import GenerationConfig
 
 from forge.errors import InputError
 from forge.generation.engine import Request
-from forge.generation.graphs import StepGraphs
-from forge.generation.kv_cache import KVCache
+from forge.generation.graphs import Step, StepGraphs
+from forge.generation.kv_cache import Entry, KVCache
 from forge.generation.sampling import Sample, extend, note_experts, note_prompt_experts
 from forge.moe.recording import Routed
-from forge.observability import notice
+from forge.observability import Reduce, notice, record_metric
 from forge.training.causal_lm import CausalLM
 from forge.training.packing import MicroBatch, Span
+from forge.training.transfers import to_device
 
 # Prompts are prefilled together up to this many tokens; a longer one goes alone.
 PREFILL_TOKENS = 8192
+# A group is admitted if every sample can then go on for this many tokens, so that none is preempted at once.
+_HEADROOM = 64
 
 
 class Decoder(Protocol):
@@ -29,80 +32,96 @@ class Decoder(Protocol):
 
 
 class BatchingDecoder:
-    """Continuous batching: groups join between steps with one prefill each, and finished rows leave."""
+    """Continuous batching: groups join between steps with one prefill each, and finished samples leave.
 
-    def __init__(self, lm: CausalLM, max_rows: int) -> None:
+    When the cache is full the newest samples are preempted. They wait, and are prefilled again with their tokens.
+    """
+
+    def __init__(self, lm: CausalLM, max_rows: int, max_cached_tokens: int | None = None) -> None:
         self._lm = lm
         self._max_rows = max_rows
-        self._cache = KVCache(lm.device)
-        self._forward = partial(_forward, lm, self._cache)
+        self.cache = KVCache(lm.device, max_cached_tokens)
+        self._forward = partial(_forward, lm, self.cache)
         self._graphs: StepGraphs | None = None
-        self.rows: list[Sample] = []
+        self._graphed_moves = -1
+        self._running: dict[Sample, Entry] = {}  # The oldest first.
 
     def step(self, waiting: deque[Sequence[Sample]], version: int, routed: Routed | None = None) -> None:
         if groups := self._admit(waiting):
             self._prefill(groups, version, routed)
         else:
+            self._preempt(waiting)
             self._decode(version, routed)
-        self._retire()
+        for sample in [sample for sample in self._running if sample.finished]:
+            self.cache.release(self._running.pop(sample))
 
     def _admit(self, waiting: deque[Sequence[Sample]]) -> list[Sequence[Sample]]:
         groups: list[Sequence[Sample]] = []
-        rows, tokens = len(self.rows), 0
+        rows, tokens = len(self._running), 0
+        room = self.cache.room - _headroom(self._running) if waiting else 0
         while waiting:
-            prompt = len(waiting[0][0].request.prompt_ids)
-            if (rows and rows + len(waiting[0]) > self._max_rows) or (tokens and tokens + prompt > PREFILL_TOKENS):
+            group, length = waiting[0], len(waiting[0][0].context)
+            room -= length + _headroom(group)
+            full = rows + len(group) > self._max_rows or room < 0
+            if (rows and full) or (tokens and tokens + length > PREFILL_TOKENS):
                 break
             groups.append(waiting.popleft())
-            rows, tokens = rows + len(groups[-1]), tokens + prompt
+            rows, tokens = rows + len(group), tokens + length
         return groups
 
+    def _preempt(self, waiting: deque[Sequence[Sample]]) -> None:
+        while len(self._running) > max(1, self.cache.room):
+            sample, entry = self._running.popitem()
+            self.cache.release(entry)
+            waiting.appendleft([sample])
+            record_metric("policy/generate/count_preemptions", 1, Reduce.SUM)
+
     def _prefill(self, groups: list[Sequence[Sample]], version: int, routed: Routed | None) -> None:
-        first, rows = len(self.rows), []
-        for group in groups:
-            rows.append(range(len(self.rows), len(self.rows) + len(group)))
-            self.rows += group
-        longest = max(len(row.request.prompt_ids) + row.request.max_tokens for row in self.rows)
-        # A record of experts is taken by hooks, which a graph does not call.
-        if self._cache.reserve(len(self.rows), longest) and self._lm.device.type == "cuda" and not routed:
-            self._renew_graphs()
-        batch, prompts = _prompts_together([group[0].request.prompt_ids for group in groups])
-        logits = self._lm.logits(self._lm.predictors(batch, self._cache.prefill(batch.spans, prompts, rows)))
+        samples = [sample for group in groups for sample in group]
+        owners = [index for index, group in enumerate(groups) for _ in group]
+        longest = max(len(sample.request.prompt_ids) + sample.request.max_tokens for sample in samples)
+        batch, prompts = _prompts_together([group[0].context for group in groups])
+        attention, entries = self.cache.prefill(batch.spans, [prompts[index] for index in owners], longest)
+        self._running.update(zip(samples, entries, strict=True))
+        logits = self._lm.logits(self._lm.predictors(batch, attention))
         if routed:
             experts = routed()
             for group, prompt in zip(groups, prompts, strict=True):
-                note_prompt_experts(group, experts[[*prompt.prefix, *prompt.tokens]])
-        extend(self.rows[first:], logits[[index for index, own in enumerate(rows) for _ in own]], version)
+                if group[0].token_ids:  # Its earlier tokens keep the experts with which they were scored.
+                    note_experts(group, experts[[prompt.tokens[-1]]])
+                else:
+                    note_prompt_experts(group, experts[[*prompt.prefix, *prompt.tokens]])
+        extend(samples, logits[owners], version)
 
     def _decode(self, version: int, routed: Routed | None) -> None:
-        places = [len(row.request.prompt_ids) + len(row.token_ids) - 1 for row in self.rows]
-        inputs = torch.tensor([[row.token_ids[-1] for row in self.rows], places], device=self._lm.device)
-        step = self._graphs if self._graphs and not self._graphs.refused else self._forward
-        hidden = step(inputs, max(places) + 1)
+        samples, entries = list(self._running), list(self._running.values())
+        places = [len(entry.slots) for entry in entries]
+        self.cache.extend(entries)
+        ids, rows = [sample.token_ids[-1] for sample in samples], [entry.row for entry in entries]
+        inputs = to_device([ids, rows, places, [entry.slots[-1] for entry in entries]], torch.long, self._lm.device)
+        # A record of experts is taken by hooks, which a graph does not call.
+        step = self._forward if routed or self._lm.device.type != "cuda" else self._graphed()
+        hidden = step(inputs, 1 if self.cache.reads_in_place else max(places) + 1)
         if routed:
-            note_experts(self.rows, routed())
-        extend(self.rows, self._lm.logits(hidden), version)
+            note_experts(samples, routed())
+        extend(samples, self._lm.logits(hidden), version)
 
-    def _renew_graphs(self) -> None:
-        if not (self._graphs and self._graphs.refused):
-            self._graphs = StepGraphs(self._forward, self._cache.rows, self._cache.tokens)
+    def _graphed(self) -> Step:
+        if self._graphs and self._graphs.refused:
+            return self._forward
+        if not self._graphs or self._graphed_moves != self.cache.moves:
+            self._graphs, self._graphed_moves = StepGraphs(self._forward, self.cache.table.shape[1]), self.cache.moves
+        return self._graphs
 
-    def _retire(self) -> None:
-        """Fill the places of finished rows with the last running ones."""
-        running = sum(not row.finished for row in self.rows)
-        holes = [index for index in range(running) if self.rows[index].finished]
-        movers = [index for index in range(running, len(self.rows)) if not self.rows[index].finished]
-        if holes:
-            self._cache.move(movers, holes)
-        for hole, mover in zip(holes, movers, strict=True):
-            self.rows[hole] = self.rows[mover]
-        del self.rows[running:]
+
+def _headroom(samples: Iterable[Sample]) -> int:
+    return sum(min(_HEADROOM, sample.request.max_tokens - len(sample.token_ids)) for sample in samples)
 
 
 def _forward(lm: CausalLM, cache: KVCache, inputs: Tensor, longest: int) -> Tensor:
     """No method, as graphs that held their decoder would keep its cache alive once it has been dropped."""
-    ids, positions = inputs
-    attention = cache.decode(positions, longest)
+    ids, rows, positions, slots = inputs
+    attention = cache.decode(rows, positions, slots, longest)
     return lm.hidden(ids[:, None], position_ids=positions[:, None], forge_attention=attention)[:, 0]
 
 

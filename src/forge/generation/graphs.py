@@ -11,16 +11,16 @@ from torch import Tensor
 from forge.observability import notice
 
 Step = Callable[[Tensor, int], Tensor]
-"""From [2, rows] token ids and their positions, all below a length, to [rows, hidden]."""
+"""From a column of integers for each row, and a length that no row exceeds, to [rows, hidden]."""
 
 _LEAST_TOKENS = 128
 
 
 class StepGraphs:
-    """For a cache of `rows` by `tokens`, whose memory must stay where it is. A few sizes serve all steps."""
+    """For a cache with rows of up to `tokens`, whose memory must stay in place. A few sizes serve all steps."""
 
-    def __init__(self, step: Step, rows: int, tokens: int) -> None:
-        self._step, self._rows, self._tokens = step, rows, tokens
+    def __init__(self, step: Step, tokens: int) -> None:
+        self._step, self._tokens = step, tokens
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._captured: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self.refused = False
@@ -29,8 +29,7 @@ class StepGraphs:
     def __call__(self, inputs: Tensor, longest: int) -> Tensor:
         """As `step`. The result is valid until the next call."""
         count = inputs.shape[1]
-        size = min(rounded_up(count), self._rows), min(rounded_up(max(longest, _LEAST_TOKENS)), self._tokens)
-        # The extra rows write to the first place of rows that are free, which their next prompt overwrites.
+        size = rounded_up(count), min(rounded_up(max(longest, _LEAST_TOKENS)), self._tokens)
         inputs = torch.nn.functional.pad(inputs, (0, size[0] - count))
         if size not in self._captured:
             hidden = self._step(inputs, size[1])  # It also loads the kernels, which a capture cannot.

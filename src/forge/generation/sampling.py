@@ -28,6 +28,11 @@ class Sample:
         """[layers, top_k] for each of its tokens that has been an input."""
 
     @property
+    def context(self) -> tuple[int, ...]:
+        """What its next token follows."""
+        return (*self.request.prompt_ids, *self.token_ids)
+
+    @property
     def stopped(self) -> bool:
         return bool(self.token_ids) and self.token_ids[-1] in self.request.stop_ids
 

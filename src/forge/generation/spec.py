@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from forge.config.model import ModelSpec
-from forge.config.schema import PolicyConfig
+from forge.config.schema import PolicyConfig, given
 from forge.generation.engine import Engine
+
+USUAL_BATCH_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -15,21 +17,20 @@ class EngineSpec:
     """0 when each replica has its GPUs to itself, else the most replicas on any one GPU."""
     router_replay: bool = False
     compiled: bool = False
+    cache_bytes: int | None = None
+    """Of each rank's KV cache. Without it vLLM fills its GPU, and the embedded engine has no limit."""
+    cache_tokens: int | None = None
+    """How many tokens that is."""
+    separate_worker: bool = False
+    """vLLM's core schedules the next token while another process launches this one."""
 
     def start(self, model: ModelSpec, config: PolicyConfig) -> Engine:
+        max_batch_size = given(config.max_batch_size, USUAL_BATCH_SIZE)
         if self.name == "vllm":
             from forge.generation.vllm_engine import VllmEngine
 
-            return VllmEngine(
-                model,
-                config.max_batch_size,
-                self.tensor_parallel,
-                self.gpu_sharers,
-                config.engine_args,
-                self.router_replay,
-                self.compiled,
-            )
+            return VllmEngine(model, self, max_batch_size, config.engine_args)
 
         from forge.generation.torch_engine import TorchEngine
 
-        return TorchEngine(model, config.max_batch_size, self.router_replay, self.compiled)
+        return TorchEngine(model, max_batch_size, self.router_replay, self.compiled, self.cache_tokens)

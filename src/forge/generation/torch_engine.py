@@ -29,7 +29,12 @@ class TorchEngine:
     """One thread runs the model, so a swap of weights falls between two steps by itself."""
 
     def __init__(
-        self, spec: ModelSpec, max_batch_size: int, router_replay: bool = False, compiled: bool = False
+        self,
+        spec: ModelSpec,
+        max_batch_size: int,
+        router_replay: bool = False,
+        compiled: bool = False,
+        max_cached_tokens: int | None = None,
     ) -> None:
         """`compiled` applies on a GPU, where a step is mostly small kernels."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -38,7 +43,7 @@ class TorchEngine:
         self._recorded = list(experts_modules(self.lm.model).values()) if router_replay else []
         self._weights = (adapters_of if spec.synced_adapter else weights_of)(self.lm.model)
         self._reader = Reader({name: tensor.shape for name, tensor in self._weights.items()}, device)
-        self._max_batch_size = max_batch_size
+        self._limits = max_batch_size, max_cached_tokens
         self._version: int | None = None
         self._calibrated = False
         self._compiled = compiled and device.type == "cuda"
@@ -86,7 +91,7 @@ class TorchEngine:
 
     def _step(self, waiting: deque[Sequence[Sample]]) -> None:
         if self._decoder is None:
-            self._decoder = BatchingDecoder(self.lm, self._max_batch_size) if self.lm.packs else GroupDecoder(self.lm)
+            self._decoder = BatchingDecoder(self.lm, *self._limits) if self.lm.packs else GroupDecoder(self.lm)
         with recording(self._recorded) as routed:
             self._decoder.step(waiting, require_weights(self._version), routed)
 

@@ -5,9 +5,7 @@ from typing import Any
 
 from forge.errors import InputError
 
-# On a GPU that other roles share, the policy's caches take this much of it, all replicas together.
-SHARED_CACHE_SHARE = 0.12
-CPU_CACHE_BYTES = 1 << 30
+LEAST_CACHE_BYTES = 1 << 30
 
 # Each with the config key that does its job, or the reason that it is fixed.
 _RESERVED = {

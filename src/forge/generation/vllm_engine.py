@@ -20,8 +20,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from forge.config.model import ModelSpec
 from forge.errors import BrokenReplica, InputError, suggest
 from forge.generation.engine import Request, require_recording, require_weights
+from forge.generation.spec import EngineSpec
 from forge.generation.vllm_adapter import ADAPTER, adapter_arguments
-from forge.generation.vllm_args import CPU_CACHE_BYTES, SHARED_CACHE_SHARE
+from forge.generation.vllm_args import LEAST_CACHE_BYTES
 from forge.generation.vllm_routing import layers_with_experts, with_routing
 from forge.generation.vllm_scheduler import holding_logprobs, logprobs_of
 from forge.rl.types import Episode
@@ -33,16 +34,9 @@ _LOOK_S = 0.5
 
 class VllmEngine:
     def __init__(
-        self,
-        spec: ModelSpec,
-        max_batch_size: int,
-        tensor_parallel: int = 1,
-        gpu_sharers: int = 0,
-        engine_args: Mapping[str, Any] | None = None,
-        router_replay: bool = False,
-        compiled: bool = False,
+        self, spec: ModelSpec, engine: EngineSpec, max_batch_size: int, engine_args: Mapping[str, Any]
     ) -> None:
-        """`gpu_sharers` is 0 when the GPUs are this engine's alone, else how many engines share each."""
+        router_replay = engine.router_replay
         # A fork would copy Monarch's threads and locks in the middle of whatever they are doing.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         self._recorded = layers_with_experts(spec) if router_replay else []
@@ -54,15 +48,14 @@ class VllmEngine:
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": "forge.generation.vllm_worker.WorkerExtension",
-            "tensor_parallel_size": tensor_parallel,
+            "tensor_parallel_size": engine.tensor_parallel,
             "max_model_len": spec.max_tokens,
-            "max_num_seqs": max_batch_size,
             "enable_prefix_caching": True,
             "enable_return_routed_experts": router_replay,
             "disable_log_stats": True,
             **(adapter_arguments(spec.synced_adapter) if spec.synced_adapter else {}),
-            **device_defaults(gpu_sharers, compiled, engine_args or {}),
-            **(engine_args or {}),
+            **device_defaults(engine, max_batch_size),
+            **engine_args,
         }
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         for key in arguments.keys() - known:
@@ -192,15 +185,21 @@ def _episode(output: Any, versions: list[tuple[int, int]], request: Request) -> 
     return Episode(token_ids, logprobs, tuple(tags), truncated=token_ids[-1] not in request.stop_ids)
 
 
-def device_defaults(gpu_sharers: int, compiled: bool, given: Mapping[str, Any]) -> dict[str, Any]:
+def device_defaults(engine: EngineSpec, max_batch_size: int) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"max_num_seqs": max_batch_size}
+    cache = engine.cache_bytes or LEAST_CACHE_BYTES
     if current_platform.is_cpu():
-        return {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
-    # Graphs for prefill would lengthen the start, and a group has one prefill for hundreds of decoding steps.
-    compilation = {"mode": 3 if compiled else 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    defaults: dict[str, Any] = {"compilation_config": compilation}
-    if gpu_sharers:
+        return defaults | {"enforce_eager": True, "kv_cache_memory_bytes": cache}
+    defaults["compilation_config"] = {
+        "mode": 3 if engine.compiled else 0,
+        # Graphs for prefill would lengthen the start, and a group has one prefill for hundreds of decoding steps.
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "max_cudagraph_capture_size": max(max_batch_size, 512),
+    }
+    if engine.separate_worker:
+        defaults["distributed_executor_backend"] = "mp"
+    if engine.gpu_sharers:
         # vLLM would size its cache by watching free memory, which the other roles change as they start.
-        share = given.get("gpu_memory_utilization", SHARED_CACHE_SHARE / gpu_sharers)
-        defaults["gpu_memory_utilization"] = share
-        defaults["kv_cache_memory_bytes"] = int(share * current_platform.get_device_total_memory())
+        defaults["kv_cache_memory_bytes"] = cache
+        defaults["gpu_memory_utilization"] = cache / current_platform.get_device_total_memory()
     return defaults

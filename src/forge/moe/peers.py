@@ -61,7 +61,10 @@ class PeerHop:
         self._name = agree_on_name(layout.group)
         self._flags = _PeerMemory(layout, self._peers, f"{self._name}/flags", 16 * size)
         self._barrier = Barrier(self._flags.own, self._flags.shifts, self._index, layout.timeout_s)
-        self._capacity = layout.max_tokens if low_latency else 0
+        # On a GPU the box is outside torch's allocator, so it is made whole before activations take the memory.
+        # A rank passes on the tokens of its counterpart on each host.
+        reserved = low_latency or layout.device.type == "cuda"
+        self._capacity = layout.max_tokens * (layout.ranks // size) if reserved else 0
         self._box = self._new_box()
 
     def dispatch(self, experts: Tensor, tensors: Sequence[Tensor]) -> tuple[PeerRoute, Tensor, list[Tensor]]:

@@ -121,7 +121,7 @@ def step_line(metrics: dict[str, float]) -> str:
 
 
 def _reward(label: str, mean: float | None, prefix: str, metrics: dict[str, float]) -> str:
-    """A mean leaves out the episodes whose reward failed, so it never stands without their number."""
+    """A failure's score is a stand-in, so a mean never stands without their number."""
     failed = sum(metrics.get(f"{prefix}reward/evaluate_response/count_{kind}", 0) for kind in ("errors", "timeouts"))
     if mean is None and not failed:
         return ""

@@ -1,18 +1,17 @@
 """Finds changes to a config that make it fit, by planning it again with each."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
-from operator import attrgetter
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
-from forge.config.schema import Config
+from forge.config.algorithms import SameConfig
+from forge.config.schema import Config, given
 from forge.config.sft import SftConfig
 from forge.planning.hardware import USUAL_GPUS_PER_HOST
 
 GPUS_PER_HOST = "--gpus-per-host"
 Changes = dict[str, Any]
-AnyConfig = TypeVar("AnyConfig", bound=Config | SftConfig)
 
 _HOSTS = (*range(2, 9), *(step * n for step in (2, 4, 8, 16, 32) for n in range(5, 9)))
 _FEWEST_TOKENS = 1024
@@ -51,14 +50,18 @@ def describe(changes: Changes) -> str:
     return f"{text}  ({costs})" if costs else text
 
 
-def changed(config: AnyConfig, changes: Changes) -> AnyConfig:
-    config = copy.deepcopy(config)
+def changed(config: SameConfig, changes: Changes) -> SameConfig:
+    """A copy, which shares the sections that have no change."""
     for key, value in changes.items():
-        if key != GPUS_PER_HOST:
-            parent, _, name = key.rpartition(".")
-            section = attrgetter(parent)(config)
-            (section if isinstance(section, dict) else vars(section))[name] = value
+        config = config if key == GPUS_PER_HOST else _with(config, key, value)
     return config
+
+
+def _with(section: Any, key: str, value: Any) -> Any:
+    if isinstance(section, dict):
+        return section | {key: value}
+    name, _, rest = key.partition(".")
+    return replace(section, **{name: _with(getattr(section, name), rest, value) if rest else value})
 
 
 def _combined(knobs: Mapping[str, list[Any]], excess: Callable[[Changes], float]) -> Changes | None:
@@ -86,7 +89,8 @@ def _knobs(config: Config | SftConfig, gpus: int) -> dict[str, list[Any]]:
     def doubled(value: int, limit: int) -> list[int]:
         return [value << n for n in range(1, limit.bit_length()) if value << n <= limit]
 
-    def halved(value: int, limit: int) -> list[int]:
+    def halved(value: Any, limit: int) -> list[int]:
+        value = given(value, 0)  # The plan has already tried an `auto` at its least.
         return [value >> n for n in range(1, value.bit_length()) if value >> n >= limit]
 
     knobs: dict[str, list[Any]] = {
@@ -108,7 +112,7 @@ def _knobs(config: Config | SftConfig, gpus: int) -> dict[str, list[Any]]:
         knobs[key] = doubled(config.policy.engine_args.get("tensor_parallel_size", policy.procs), most)
         knobs["services.ref_model.procs"] = doubled(config.services.ref_model.procs, most)
         knobs["policy.max_batch_size"] = halved(config.policy.max_batch_size, config.group_size)
-        knobs["policy.engine_args.gpu_memory_utilization"] = [0.25, 0.5, 0.9, 0.95]
+        knobs["policy.engine_args.gpu_memory_utilization"] = [0.05, 0.25, 0.5, 0.9, 0.95]
     return knobs | {
         "actors.trainer.hosts": [] if local else [hosts for hosts in _HOSTS if hosts > (ranks.hosts or math.inf)],
         "trainer.optimizer.moments_dtype": ["bfloat16"],

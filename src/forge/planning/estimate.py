@@ -11,7 +11,7 @@ from forge.planning.serving import Sync
 # Assumed, not measured: a CUDA context with its kernels, NCCL's buffers, and what torch's allocator holds unused.
 _CONTEXT = 0.75 * GIB
 _COLLECTIVES = 1.5 * GIB
-_UNUSED_SHARE = 0.05
+_UNUSED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,16 @@ class Role:
     """It sizes its cache to a share of the GPU, within which its overheads fall."""
 
     @property
+    def unused(self) -> float:
+        """What torch's allocator holds between the tensors that come and go."""
+        return _UNUSED_SHARE * (self.memory.peak - self.memory.certain - self.memory.parts.get("KV cache", 0))
+
+    @property
     def overhead(self) -> float:
         """What a rank takes of its GPU beside its tensors."""
         if not self.on_gpu or self.self_sizing:
             return 0
-        return _CONTEXT + _COLLECTIVES * (self.mesh.ranks > 1) + _UNUSED_SHARE * self.memory.peak
+        return _CONTEXT + _COLLECTIVES * (self.mesh.ranks > 1) + self.unused
 
     @property
     def total(self) -> float:
@@ -46,6 +51,7 @@ class Device:
     """How many ranks of each role it holds."""
     snapshots: int = 0
     """Bytes of the weights on their way to the policy."""
+    is_gpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Estimate:
     def _load(self, device: Device) -> str:
         *others, last = (role if ranks == 1 else f"{ranks} ranks of {role}" for role, ranks in device.tenants.items())
         who = f"{', '.join(others)} and {last}" if others else last
-        has = f", which has {size(device.capacity)}" if device.capacity else ""
+        has = f", which has {size(device.capacity)}{' free' * device.is_gpu}" if device.capacity else ""
         return f"{who} need{'s' * (sum(device.tenants.values()) == 1)} {size(self.need(device))} of {device.name}{has}"
 
     def account(self, device: Device) -> str:

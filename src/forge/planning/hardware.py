@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from forge.config.schema import Config, ProvisionerConfig, TrainingConfig
 from forge.config.sft import SftConfig
 from forge.controller.devices import Gpu
-from forge.controller.hosts import OPTIONAL_PACKAGES, Host
+from forge.controller.hosts import Host
 from forge.controller.launchers.slurm_script import job_settings
 from forge.errors import InputError, suggest
 
 MODEL_ROLES = ("trainer", "policy", "ref_model")
 USUAL_GPUS_PER_HOST = 8
+_USUAL_CORES = 16
 # What CUDA offers of each card, in GiB. Where two share a name, the larger comes first.
 GPUS = {
     "h100-94gb": 93.0,
@@ -33,18 +34,20 @@ class Hardware:
     """None is this machine as it is."""
     gpus_per_host: int | None = None
     """Default: what the config asks its launcher for, or else what its roles suggest."""
-    packages: frozenset[str] = OPTIONAL_PACKAGES
+    like: Host | None = None
+    """A real host, whose memory, cores and packages they have. Otherwise they lack nothing but memory to offload to."""
 
     def hosts(self, config: Config | SftConfig, sizes: Mapping[str, int]) -> tuple[Host, dict[str, list[Host]]]:
         """The controller's host, and those of each mesh in `sizes`."""
         here = Host.here()
         if not self.gpu:
             return here, {}
+        like = self.like or Host(here.name, _USUAL_CORES, rdma=True)
         if config.provisioner.launcher == "local":
-            return replace(here, gpus=self._gpus(self.count(config)), packages=self.packages), {}
+            return replace(like, gpus=self._gpus(self.count(config))), {}
         gpus = {name: self._gpus(self.count(config, name)) for name in sizes}
         return here, {
-            name: [Host(f"{name}{index}", here.cores, gpus[name], True, self.packages) for index in range(size)]
+            name: [replace(like, name=f"{name}{index}", gpus=gpus[name]) for index in range(size)]
             for name, size in sizes.items()
         }
 

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from forge.config.schema import Config, LoraConfig
+from forge.config.schema import Config, LoraConfig, given
 from forge.config.sft import SftConfig
 from forge.planning.activations import Activations
 from forge.planning.families import count_experts
 from forge.planning.mesh import Mesh
 from forge.planning.shape import Count, Shape
-from forge.planning.workload import fullest_pass
+from forge.planning.workload import fullest_passes, longest_sequence
 
 GIB = 1 << 30
 WIDTHS = {"float32": 4, "bfloat16": 2}
-# The fused dispatcher sizes its buffer with this much to spare.
-_BOX_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -54,10 +52,17 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
 
     A trainer that `merges` its adapters into the weights for a sync may hold more then.
     """
-    trainer, width = config.trainer, compute.width
-    mesh = Mesh.of(trainer.parallelism, config.actors.trainer.ranks, count_experts(shape.settings))
-    kept = _activations(config, shape, mesh, compute, trainer.lora)
-    work, lora = kept.work, trainer.lora
+    config = replace(config, trainer=config.trainer.resolved())
+    mesh = Mesh.of(config.trainer.parallelism, config.actors.trainer.ranks, count_experts(shape.settings))
+    passes = _activations(config, shape, mesh, compute, config.trainer.lora)
+    buffers = _dispatch_buffers(config, passes[-1], mesh, compute)
+    return max((_in_a_pass(config, kept, mesh, compute, buffers, merges) for kept in passes), key=lambda one: one.peak)
+
+
+def _in_a_pass(
+    config: Config | SftConfig, kept: Activations, mesh: Mesh, compute: Compute, buffers: float, merges: bool
+) -> Memory:
+    trainer, width, shape, work, lora = config.trainer, compute.width, kept.shape, kept.work, config.trainer.lora
     trained = shape.adapters(lora) if lora.rank else shape.parameters
     state = {
         "frozen weights": mesh.stored(shape.parameters) * width if lora.rank else 0,
@@ -65,16 +70,17 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
         "gradients": mesh.stored(trained) * 4,
         "optimizer moments": mesh.stored(trained) * 2 * WIDTHS[trainer.optimizer.moments_dtype],
     }
-    inputs = shape.layers * kept.stream
+    recomputed = trainer.recomputed_blocks(shape.layers, work.tokens)
+    inputs = recomputed * kept.stream
     offloaded = dict(state) if trainer.offload.state and compute.on_gpu else {}
-    held = {name: 0 if offloaded else size for name, size in state.items()}
+    held: dict[str, float] = {name: 0 if offloaded else size for name, size in state.items()}
     if trainer.offload.activations and compute.on_gpu:
         offloaded, inputs = offloaded | {"activations": inputs}, 0
     certain = sum(held.values())
 
-    sharded = mesh.ranks > 1 or width < 4 or trainer.offload.state
-    held["compute copies"] = _copies(config, shape, mesh) * width if sharded else 0
-    held["dispatch buffers"] = _dispatch_buffers(config, kept, mesh, compute)
+    sharded = mesh.ranks > 1 or trainer.offload.state
+    held["compute copies"] = _copies(config, shape, mesh) * width if sharded or width < 4 else 0
+    held["dispatch buffers"] = buffers
     if deferred := sharded and trainer.defer_fsdp_grad_sync and work.accumulates:
         held["gradients"] = mesh.gathered(trained) * 4
     early = held if work.accumulates else held | {"gradients": 0}
@@ -83,27 +89,29 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
         """Gradients are copied to float32, and then reduced into a shard. FSDP2 first frees their weights' copies."""
         whole, shard = mesh.gathered(count), mesh.stored(count) * work.accumulates
         transit = max(whole * (width + 4), (whole + shard) * 4) if sharded else whole * width
-        freed *= mesh.ranks > 1 or trainer.offload.state
+        freed *= sharded
         return held | {"compute copies": max(0, held["compute copies"] - freed), "gradients in transit": transit}
 
     head = 0 if lora.rank else shape.vocabulary * shape.hidden * width
-    recomputes = trainer.activation_checkpointing
-    saved = inputs if recomputes else sum(kept.saved(block) * count for block, count in shape.blocks.items())
+    whole = sum(kept.saved(block) * count for block, count in shape.blocks.items())
+    saved = inputs + whole * (1 - recomputed / max(shape.layers, 1))
     entropy = isinstance(config, Config) and (config.loss.entropy_bonus or config.loss.is_users)
-    at_head = {"activations": saved + kept.around_the_head(), "logits": kept.logits(20 if entropy else 12)}
-    moments = [early | at_head | {"gradients in transit": head}]
+    at_head: dict[str, float] = {
+        "activations": saved + kept.around_the_head(),
+        "logits": kept.logits(20 if entropy else 12),
+    }
+    moments: list[dict[str, float]] = [early | at_head | {"gradients in transit": head}]
     moments += [reducing(Count(0 if lora.rank else shape.outside), freed=held["compute copies"])]
     for block in shape.blocks:
         own = block.adapters(lora) if lora.rank else block.parameters
         # The buffer of one reduction is freed only when the next begins.
-        waiting = head + mesh.gathered(own) * 4 * (sharded and recomputes and not deferred)
-        alive = saved + kept.saved(block) * recomputes
+        waiting = head + mesh.gathered(own) * 4 * bool(sharded and recomputed and not deferred)
+        alive = max(saved, inputs + kept.saved(block))
         reduced = reducing(own, freed=mesh.gathered(block.parameters) * width)
         moments += [
             early | {"activations": alive + kept.passing(block), "gradients in transit": waiting},
             early | {"activations": alive, "gradients in transit": waiting + mesh.gathered(own) * width},
-            reduced
-            | {"activations": saved * recomputes, "gradients in transit": head + reduced["gradients in transit"]},
+            reduced | {"activations": inputs, "gradients in transit": head + reduced["gradients in transit"]},
         ]
     if merges and not trainer.offload.state:
         moments.append(held | {"gradients": 0, "merged weights": mesh.stored(shape.parameters) * width})
@@ -111,8 +119,9 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
 
 
 def reference_memory(config: Config, shape: Shape, compute: Compute) -> Memory:
+    config = replace(config, trainer=config.trainer.resolved())
     mesh = Mesh.of(config.trainer.parallelism, config.services.ref_model.ranks, count_experts(shape.settings))
-    kept = _activations(config, shape, mesh, compute, LoraConfig(), groups=1)
+    kept = _activations(config, shape, mesh, compute, LoraConfig(), given(config.reference.groups_per_call, 1))[-1]
     weights = mesh.stored(shape.parameters) * compute.width
     in_blocks, at_head = max(map(kept.unsaved, shape.blocks), default=0), kept.logits(12)
     parts = {
@@ -125,7 +134,7 @@ def reference_memory(config: Config, shape: Shape, compute: Compute) -> Memory:
 
 
 def checkpoint_bytes(config: Config | SftConfig, shape: Shape) -> int:
-    trainer = config.trainer
+    trainer = config.trainer.resolved()
     trained = shape.adapters(trainer.lora) if trainer.lora.rank else shape.parameters
     return trained.total * (4 + 2 * WIDTHS[trainer.optimizer.moments_dtype])
 
@@ -137,10 +146,10 @@ def _memory(parts: Mapping[str, float], certain: float, offloaded: Mapping[str, 
 
 def _activations(
     config: Config | SftConfig, shape: Shape, mesh: Mesh, compute: Compute, lora: LoraConfig, groups: int | None = None
-) -> Activations:
+) -> list[Activations]:
     fused = compute.on_gpu and compute.width == 2 and config.trainer.backend.experts != "torch"
-    work = fullest_pass(config, mesh, groups)
-    return Activations(shape, work, lora, compute.width, compute.on_gpu, fused, config.trainer.compile)
+    settings = (lora, compute.width, compute.on_gpu, fused, config.trainer.compile)
+    return [Activations(shape, work, *settings) for work in fullest_passes(config, mesh, groups)]
 
 
 def _copies(config: Config | SftConfig, shape: Shape, mesh: Mesh) -> float:
@@ -162,5 +171,5 @@ def _dispatch_buffers(config: Config | SftConfig, kept: Activations, mesh: Mesh,
     """The fused dispatcher has a slot for each token of each peer. DeepEP's buffers are taken to be as large."""
     if mesh.ep == 1 or not compute.on_gpu or config.trainer.backend.dispatcher == "torch":
         return 0
-    hosts = math.ceil(mesh.ep / compute.gpus_per_host)
-    return _BOX_HEADROOM * min(mesh.ep, compute.gpus_per_host) * min(hosts, kept.shape.top_k) * kept.stream
+    tokens = max(config.trainer.max_tokens_per_microbatch, math.ceil(longest_sequence(config) / mesh.cp))
+    return mesh.ep * tokens * kept.shape.hidden * compute.width

@@ -13,7 +13,8 @@ def as_text(plan: _Data) -> str:
     """`plan` is what `forge plan --json` prints."""
     sections = {
         "Model": dict(_model(plan)),
-        "Placement": {name: _seats(role) for name, role in plan["roles"].items()} | plan["chosen"],
+        "Placement": {name: _seats(role) for name, role in plan["roles"].items()},
+        "Chosen": plan["chosen"],
         "Mesh": {name: _mesh(role) for name, role in plan["roles"].items() if "mesh" in role},
         **{f"Memory of a {name} rank": dict(_memory(role)) for name, role in plan["roles"].items() if "memory" in role},
         "Devices, one of each kind": {device["name"]: _device(device) for device in plan["devices"]},

@@ -1,12 +1,14 @@
 """What one rank of the policy holds, and what a sync moves."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from forge.config.lora import sends_adapter
-from forge.config.schema import Config
-from forge.generation.spec import EngineSpec
-from forge.generation.vllm_args import CPU_CACHE_BYTES, SHARED_CACHE_SHARE
+from forge.config.schema import Config, given
+from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
+from forge.generation.vllm_args import LEAST_CACHE_BYTES
 from forge.planning.memory import GIB, Compute, Memory
 from forge.planning.shape import Shape
 from forge.planning.workload import longest_sequence
@@ -14,8 +16,11 @@ from forge.weights.channel import ChannelSpec
 
 MERGED = "merged weights"
 _VLLM_UTILIZATION = 0.9
-_VLLM_BATCHED_TOKENS = 8192
-_VLLM_GRAPHS = GIB
+# Its cache is in blocks, of which it keeps one empty.
+_VLLM_BLOCK_TOKENS, _VLLM_SPARE_TOKENS = 16, 256
+_UNKNOWN_CACHE_SHARE = 0.12
+_PREFILL_TOKENS = 8192
+_GRAPHS = GIB
 
 
 @dataclass(frozen=True)
@@ -41,45 +46,88 @@ def plan_sync(config: Config, shape: Shape, compute: Compute, engine: EngineSpec
     return Sync(count.total * compute.width, holds, gigabytes * 1e9, link)
 
 
-def policy_memory(config: Config, shape: Shape, compute: Compute, engine: EngineSpec, capacity: int) -> Memory:
-    """`capacity` is the memory of its GPU, of which vLLM takes a share."""
-    ranks, longest, width = engine.tensor_parallel, longest_sequence(config), compute.width
-    weights = shape.parameters.total * width / ranks
+@dataclass(frozen=True)
+class CacheNeeds:
+    """Bytes of the KV cache of one rank."""
+
+    token_bytes: int
+    least: float
+    wanted: float
+    """More could not be used."""
+    fixed_by: str = ""
+    """Why the plan has no choice."""
+    longest: float = 0
+    """For the longest sequence."""
+
+    def within(self, nbytes: float) -> float:
+        return max(self.least, min(self.wanted, nbytes))
+
+
+def sequences_in_flight(config: Config) -> int:
+    """On one replica."""
+    groups = config.prompts_per_step * (config.max_policy_age + 1) / config.services.policy.num_replicas
+    return math.ceil(groups) * config.group_size
+
+
+def cache_needs(
+    config: Config, shape: Shape, compute: Compute, engine: EngineSpec, capacity: int, max_tokens: int
+) -> CacheNeeds:
+    """`capacity` is the memory of its device."""
+    batch = given(config.policy.max_batch_size, USUAL_BATCH_SIZE)
+    rows = max(config.group_size, batch if config.eval.path else min(batch, sequences_in_flight(config)))
+    in_flight = rows * (config.max_req_tokens / config.group_size + config.max_res_tokens + _VLLM_BLOCK_TOKENS)
     if engine.name == "torch":
-        admitted = config.prompts_per_step * (config.max_policy_age + 1) / config.services.policy.num_replicas
-        rows = min(max(config.policy.max_batch_size, config.group_size), math.ceil(admitted) * config.group_size)
-        prefilled = math.ceil(rows / config.group_size) * config.max_req_tokens
-        cache: float = rows * longest * _cached_numbers(shape, 1) * width
-        return Memory(
-            {"weights": weights, "KV cache": cache, "activations": _pass(shape, prefilled, rows, width)}, weights
-        )
+        each = _cached_numbers(shape, 1) * compute.width
+        return CacheNeeds(each, each * max_tokens, each * max(max_tokens, in_flight), longest=each * max_tokens)
 
-    given = config.policy.engine_args
-    working = _pass(shape, _VLLM_BATCHED_TOKENS, config.policy.max_batch_size, width) + _VLLM_GRAPHS * compute.on_gpu
-    if type(given.get("kv_cache_memory_bytes")) is int:
-        cache = given["kv_cache_memory_bytes"]
-    elif not compute.on_gpu:
-        cache = CPU_CACHE_BYTES
-    elif engine.gpu_sharers:
-        cache = _share(config, SHARED_CACHE_SHARE / engine.gpu_sharers) * capacity
-    else:
-        cache = _share(config, _VLLM_UTILIZATION) * capacity - weights - working
     # vLLM keeps latent attention's compressed form, and does not start unless the longest sequence fits.
-    latent = shape.settings.get("kv_lora_rank")
+    arguments, latent = config.policy.engine_args, shape.settings.get("kv_lora_rank")
+    ranks = engine.tensor_parallel
     numbers = shape.layers * (latent + shape.settings["qk_rope_head_dim"]) if latent else _cached_numbers(shape, ranks)
-    needed = longest * numbers * (1 if str(given.get("kv_cache_dtype")).startswith("fp8") else width)
-    parts = {"weights": weights, "KV cache": max(cache, needed), "activations": working}
-    return Memory(parts, weights, lacking=max(0, needed - cache), cached_sequences=int(max(0, cache) // needed))
+    each = numbers * (1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else compute.width)
+    longest = each * (max(max_tokens, _number(arguments, "max_model_len") or 0) + _VLLM_SPARE_TOKENS)
+    share = _number(arguments, "gpu_memory_utilization") if compute.on_gpu else None
+    if fixed := _number(arguments, "kv_cache_memory_bytes") or (share and engine.gpu_sharers and share * capacity):
+        return CacheNeeds(each, fixed, fixed, "as configured", longest)
+    if compute.on_gpu and not engine.gpu_sharers:
+        rest = max(
+            0, (share or _VLLM_UTILIZATION) * capacity - sum(_beside_the_cache(config, shape, compute, engine).values())
+        )
+        return CacheNeeds(each, rest, rest, "as vLLM fills a GPU of its own", longest)
+    least = max(longest, LEAST_CACHE_BYTES)
+    # A family that the plan does not know may keep a state for each sequence, beside its tokens.
+    wanted = max(least, each * in_flight, _UNKNOWN_CACHE_SHARE * capacity * (not shape.listed))
+    return CacheNeeds(each, least, wanted if compute.on_gpu else least, longest=longest)
 
 
-def _share(config: Config, default: float) -> float:
-    given = config.policy.engine_args.get("gpu_memory_utilization")
-    return given if isinstance(given, int | float) else default
+def policy_memory(
+    config: Config, shape: Shape, compute: Compute, engine: EngineSpec, needs: CacheNeeds, cache_bytes: float
+) -> Memory:
+    others = _beside_the_cache(config, shape, compute, engine)
+    parts = {"weights": others["weights"], "KV cache": max(cache_bytes, needs.longest)} | others
+    lacking = max(0, needs.longest - cache_bytes)
+    return Memory(parts, others["weights"], lacking=lacking, cached_sequences=int(cache_bytes // needs.longest))
+
+
+def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: EngineSpec) -> dict[str, float]:
+    rows, tokens = given(config.policy.max_batch_size, USUAL_BATCH_SIZE), _PREFILL_TOKENS
+    if engine.name == "torch":
+        rows = rows if config.eval.path else min(rows, sequences_in_flight(config))
+        tokens = max(min(tokens, rows * config.max_req_tokens), longest_sequence(config))
+    return {
+        "weights": shape.parameters.total * compute.width / engine.tensor_parallel,
+        "activations": _pass(shape, tokens, rows, compute.width) + _GRAPHS * compute.on_gpu,
+    }
+
+
+def _number(arguments: Mapping[str, Any], key: str) -> float | None:
+    """vLLM refuses a value of another type, by its name."""
+    return value if isinstance(value := arguments.get(key), int | float) else None
 
 
 def _cached_numbers(shape: Shape, ranks: int) -> int:
     """For each token. Ranks that outnumber the key heads repeat them."""
-    return shape.layers * max(1, shape.key_heads // ranks) * (shape.key_width + shape.value_width)
+    return max(1, shape.layers) * max(1, shape.key_heads // ranks) * (shape.key_width + shape.value_width)
 
 
 def _pass(shape: Shape, tokens: int, rows: int, width: int) -> int:

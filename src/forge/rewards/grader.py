@@ -69,7 +69,7 @@ class Grader:
     async def score(self, problem: Problem, responses: Sequence[Response], trained: bool = True) -> list[float | None]:
         """The weighted sum for each response; None where no reward applies, or one with `on_failure: skip` failed.
 
-        Evaluation's answers are not `trained`: they are never skipped, and do not show whether a reward can teach.
+        Evaluation's answers are not `trained`: each gets a number, and none shows whether a reward can teach.
         """
         by_reward = await asyncio.gather(*(self._pool.score(i, problem, responses) for i in range(len(self._specs))))
         terms: list[list[float]] = [[] for _ in responses]
@@ -88,7 +88,7 @@ class Grader:
             _record(spec.name, outcomes, [value for value in values if value is not None])
             for own, value in zip(terms, values, strict=True):
                 own += [] if value is None else [spec.weight * value]
-        totals = [sum(own) if own and i not in skipped else None for i, own in enumerate(terms)]
+        totals = [sum(own, 0.0) if (own or not trained) and i not in skipped else None for i, own in enumerate(terms)]
         _record_mean(f"{_KEY}/avg_total_reward", [total for total in totals if total is not None])
         if trained:
             record_metric(f"{_KEY}/tied_group_fraction", not _varies(totals))

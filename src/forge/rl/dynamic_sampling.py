@@ -1,14 +1,10 @@
 """Replaces a group that has no signal by another try in the same slot."""
 
-from collections import Counter
-
 from forge.config.schema import Config
-from forge.errors import RunError
 from forge.observability import Reduce, notice, record_metric
 from forge.observability.metrics import Records
-from forge.rl.advantages import advantages
-from forge.rl.averaging import is_masked
-from forge.rl.types import Batch, Group, Slot
+from forge.rl.idleness import lack_of_signal
+from forge.rl.types import Group, Slot
 
 
 def position_of(slot: Slot, attempt: int, config: Config, rows: int) -> int:
@@ -30,13 +26,12 @@ class DynamicSampling:
         self._settings = config.dynamic_sampling
         self._metrics: dict[Slot, Records] = {}  # Of the tries so far, for slots that are not settled.
         self._has_warned = False
-        self._idle_steps = 0
 
     def discards(self, group: Group) -> bool:
         """Judge a scored group, once. One that is kept is given the metrics of all of its slot's tries."""
         if not self._settings.enabled:
             return False
-        prompt, lack = group.prompt, self._lack(group)
+        prompt, lack = group.prompt, lack_of_signal(group, self._config.loss)
         discarded = bool(lack) and prompt.attempt + 1 < self._settings.max_tries
         gives_up = bool(lack) and not discarded
         with prompt.metric_scope():
@@ -57,31 +52,3 @@ class DynamicSampling:
                 "dynamic_sampling/count_given_up counts such groups"
             )
         return discarded
-
-    def check(self, batch: Batch) -> None:
-        """Stop a run that pays for every try, step after step, and learns nothing."""
-        if not self._settings.enabled or not batch.groups:
-            return
-        lacks = Counter(map(self._lack, batch.groups))
-        self._idle_steps = 0 if None in lacks else self._idle_steps + 1
-        if self._idle_steps >= self._settings.max_idle_steps and batch.step < self._config.steps:
-            reasons = "; ".join(f"in {count} {lack}" for lack, count in lacks.most_common(3))
-            raise RunError(
-                f"dynamic sampling has found no group with a signal for dynamic_sampling.max_idle_steps="
-                f"{self._settings.max_idle_steps} steps, with {self._settings.max_tries} prompts for each slot. "
-                f"Of the {len(batch.groups)} groups of step {batch.step}, {reasons}. The task may be too hard or too "
-                "easy for the model, or the reward may not tell its answers apart"
-            )
-
-    def _lack(self, group: Group) -> str | None:
-        """Why the group has no signal, if it has none."""
-        rewards = [episode.reward for episode in group.episodes]
-        known = [reward for reward in rewards if reward is not None]
-        if len(known) < 2:
-            return "fewer than two episodes have a reward"
-        if len(set(known)) == 1:
-            return f"every reward is {known[0]:g}"
-        pairs = zip(group.episodes, advantages(rewards), strict=True)
-        if not any(advantage and not is_masked(episode, self._config.loss) for episode, advantage in pairs):
-            return "every episode with an advantage is cut off, and loss.mask_truncated=true"
-        return None

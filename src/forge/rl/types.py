@@ -57,7 +57,7 @@ class Episode:
     response: str = ""
     """Decoded for rewards and people, and never encoded again."""
     reward: float | None = None
-    """None when a reward failed or none applies."""
+    """None when no reward applies, or one with `on_failure: skip` failed."""
     advantage: float = 0.0
     ref_logprobs: tuple[float, ...] | None = None
     routing: Routing | None = None
@@ -71,7 +71,7 @@ class Episode:
     environment_reward: float | None = None
     """The sum of the rewards that the environment gave."""
     environment_failed: bool = False
-    """It raised or was killed, and so the episode gets no reward."""
+    """It raised or was killed, so the rewards that depend on it have failed."""
 
     def interleaved(self, sampled: Sequence[T], observed: Callable[[int], T]) -> Sequence[T]:
         """A value for each token after the prompt, from those of the sampled ones and a function of the others' ids."""

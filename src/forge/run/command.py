@@ -50,7 +50,7 @@ def launch(
         config = load_config(parsed.config, parsed.overrides, recipes, schema)
         os.environ.update(config.provisioner.env)
         plan = preflight(config)
-        folder = RunFolder(plan.config)
+        folder = RunFolder(plan.asked)
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -94,9 +94,8 @@ async def _supervise(algorithm: Algorithm, plan: Plan, folder: RunFolder, out: T
     except Exception as error:
         traceback.print_exc()
         state, (status, message) = "failed", _explain(error, folder)
-        message += explain_out_of_memory(
-            message, config, plan.model.folder, (supervisor.plan if supervisor else plan).seating
-        )
+        placed = supervisor.plan if supervisor else plan
+        message += explain_out_of_memory(message, placed.config, plan.model.folder, placed.seating)
 
     with suppress(OSError):  # A closed terminal must not cost the status file, nor a full disk the message.
         if message:

@@ -51,7 +51,7 @@ def compare(before: Sequence[Group], after: Sequence[Group]) -> list[str]:
 
 
 def _rewards(groups: Sequence[Group]) -> list[float]:
-    return [reward for group in groups if (reward := group.episodes[0].reward) is not None]
+    return [group.episodes[0].reward or 0.0 for group in groups]
 
 
 def _measure(groups: Sequence[Group]) -> str:
@@ -59,10 +59,7 @@ def _measure(groups: Sequence[Group]) -> str:
 
 
 def _score(groups: Sequence[Group]) -> str:
-    if not (rewards := _rewards(groups)):
-        return "unscored"
-    unscored = len(groups) - len(rewards)
-    return f"{fmean(rewards):.3f}" + (f" without the {unscored} answers that got no reward" if unscored else "")
+    return f"{fmean(_rewards(groups)):.3f}"
 
 
 def _shortened(text: str) -> str:

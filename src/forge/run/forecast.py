@@ -1,13 +1,15 @@
 """All that `forge plan` says of a config, as plain data."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from forge.config.model import find_model
+from forge.config.algorithms import SameConfig
+from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
-from forge.config.schema import Config
+from forge.config.schema import AUTO, Config
 from forge.config.sft import SftConfig
 from forge.controller.devices import usable_gpus
 from forge.controller.hosts import Host
@@ -18,16 +20,18 @@ from forge.planning.estimate import Estimate, remedies
 from forge.planning.hardware import Hardware, asked_gpu, find_gpu
 from forge.planning.memory import checkpoint_bytes
 from forge.planning.mesh import check_layout
+from forge.planning.placement import Seating, mesh_sizes
 from forge.planning.shape import Shape, read_shape
-from forge.planning.workload import check_positions
-from forge.run.capacity import estimate, find_remedies, seat_on
-from forge.run.placement import Seating, mesh_sizes
+from forge.planning.tuning import Tuner
+from forge.run import resume
+from forge.run.capacity import find_remedies, seat_on
+from forge.run.lengths import settle_lengths
 
 _DEFAULT_GPU = "h100-80gb"
 
 
 def forecast(
-    config: Config | SftConfig, gpu: str | None = None, gpus_per_host: int | None = None, link_rate: float | None = None
+    config: SameConfig, gpu: str | None = None, gpus_per_host: int | None = None, link_rate: float | None = None
 ) -> tuple[dict[str, Any], str | None]:
     """The plan, with sizes in bytes; and if a role does not fit, what is wrong and what to change."""
     os.environ.update(config.provisioner.env)  # As a run does: they may choose the channel.
@@ -37,11 +41,11 @@ def forecast(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
     shape = read_shape(find_model(config.model, with_weights=False))
-    check_positions(config, shape.settings)
+    config, reasons = _with_lengths(config, shape)
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
-    seating = seat_on(config, hardware)
-    planned = estimate(config, shape, seating)
+    tuning = Tuner(config, shape, seat_on(config, hardware)).tune()
+    seating, planned = tuning.seating, tuning.estimate
     advice = find_remedies(config, shape, hardware) if planned.excess else []
     sync = planned.sync and (
         replace(planned.sync, rate=link_rate * 1e9, link="as given") if link_rate else planned.sync
@@ -53,10 +57,10 @@ def forecast(
         "expert_parameters": shape.parameters.experts,
         "trained_parameters": (shape.adapters(lora) if lora.rank else shape.parameters).total,
         "gpu": hardware.gpu and {"name": hardware.gpu.name, "bytes": hardware.gpu.memory},
-        "chosen": seating.reasons,
+        "chosen": reasons | seating.reasons,
         "roles": {name: _role(name, config, seating, planned) for name in seating.roles},
         "devices": [asdict(device) | {"needed": round(planned.need(device))} for device in planned.devices],
-        "checkpoint_bytes": checkpoint_bytes(config, shape),
+        "checkpoint_bytes": checkpoint_bytes(tuning.config, shape),
         "sync": sync and asdict(sync) | {"seconds": sync.seconds},
         "slurm_scripts": _slurm_scripts(config),
         "notes": _notes(config, shape, seating, hardware),
@@ -67,13 +71,23 @@ def forecast(
     return found, "\n".join([*planned.problems(), remedies(advice)]) if planned.excess else None
 
 
+def _with_lengths(config: SameConfig, shape: Shape) -> tuple[SameConfig, dict[str, str]]:
+    """As a run settles them, if the data is needed for that and can be read."""
+    config, reasons = resume.with_started_values(config)
+    lengths = settle_lengths(config, shape.settings, None)
+    if isinstance(config, Config) and AUTO in (config.max_req_tokens, config.max_res_tokens):
+        with suppress(InputError):
+            lengths = settle_lengths(config, shape.settings, find_tokenizer(config.tokenizer or config.model))
+    return lengths.config, reasons | lengths.reasons
+
+
 def _hardware(config: Config | SftConfig, name: str | None, count: int | None) -> Hardware:
     if name:
         return Hardware(find_gpu(name), count)
     if config.provisioner.launcher != "local":
         return Hardware(asked_gpu(config) or find_gpu(_DEFAULT_GPU), count)
     if here := usable_gpus():
-        return Hardware(here[0], count or len(here), Host.here().packages)
+        return Hardware(here[0], count or len(here), Host.here())
     return Hardware(find_gpu(_DEFAULT_GPU), count) if count else Hardware(None)
 
 

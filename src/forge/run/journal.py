@@ -18,7 +18,7 @@ from forge.observability.console import Console
 from forge.observability.sinks import Sink
 from forge.observability.spans import SpanLog
 from forge.rl.advantages import with_batch_scale
-from forge.rl.averaging import is_masked
+from forge.rl.idleness import truncation_advice
 from forge.rl.types import Batch, Group
 from forge.run import evaluation
 from forge.run.folder import RunFolder
@@ -27,19 +27,6 @@ from forge.run.folder import RunFolder
 MAX_ON_POLICY_KL = 0.02
 
 _COUNTED = {"restarted": "faults/count_restarts", "retried": "faults/count_retries"}
-
-
-def cut_off_warning(batch: Batch, config: Config) -> str | None:
-    """For a step that taught nothing, when the length limit is the likely cause. It is always the same text."""
-    episodes = [episode for group in batch.groups for episode in group.episodes]
-    teaches = any(episode.advantage and not is_masked(episode, config.loss) for episode in episodes)
-    if teaches or config.policy.sampling_params.ignore_eos or 2 * sum(e.truncated for e in episodes) <= len(episodes):
-        return None
-    turns = f" or environment.max_turns={config.environment.max_turns}" if config.environment.in_use else ""
-    return (
-        f"a step had nothing to learn from, and most of its responses were cut off at max_res_tokens="
-        f"{config.max_res_tokens}{turns}; leave room for a whole answer"
-    )
 
 
 class StepJournal(ABC, Generic[AnyConfig]):
@@ -152,8 +139,8 @@ class Journal(StepJournal[Config]):
             # A failing run writes its last steps from the ledger, whose groups lack their step's scale.
             await asyncio.to_thread(self._folder.write_rollouts, with_batch_scale(batch, self._config.loss))
         results = await super().write(batch)
-        if warning := cut_off_warning(batch, self._config):
-            self._console.warn(warning)
+        if advice := truncation_advice(batch, self._config):
+            self._console.warn(f"a step had nothing to learn from, and {advice}")
         on_policy = batch.step == 1 or self._config.max_policy_age == 0
         if on_policy and results.get("rl_trainer/gen_kl_error", 0) > MAX_ON_POLICY_KL:
             self._console.warn(

@@ -1,5 +1,6 @@
 """Checks all that can be checked before a process starts, the cheapest first."""
 
+import sys
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from forge.config.algorithms import AnyConfig
 from forge.config.lora import sends_adapter
 from forge.config.model import ModelSpec, find_model, find_tokenizer, read_model_config
 from forge.config.paths import expanded
-from forge.config.schema import Config, TrainingConfig
+from forge.config.schema import Config, TrainingConfig, given
 from forge.config.sft import SftConfig
 from forge.config.source_check import check_function
 from forge.controller.devices import Gpu, torch_has_cuda, visible_gpus
@@ -25,11 +26,12 @@ from forge.observability import notice
 from forge.observability.gate_syntax import parse_gate
 from forge.observability.sinks import enabled_sinks
 from forge.planning.mesh import check_layout
-from forge.planning.workload import check_positions, longest_sequence
+from forge.planning.placement import MODEL_ROLES, Meshes, Placement, Seating, mesh_sizes, place, seat_roles
 from forge.rewards.calling import RewardFunction
 from forge.rewards.loading import configured_rewards, parse_rewards
-from forge.run.capacity import check_capacity
-from forge.run.placement import MODEL_ROLES, Meshes, Placement, Seating, mesh_sizes, place, seat_roles
+from forge.run import resume
+from forge.run.capacity import check_asked_gpus, fit
+from forge.run.lengths import SettledLengths, settle_lengths
 
 _ASSUMED_GPUS = 72
 _TOKENISED_ROWS = 256
@@ -37,10 +39,16 @@ _TOKENISED_ROWS = 256
 
 @dataclass(frozen=True)
 class Plan(Generic[AnyConfig]):
+    asked: AnyConfig
+    """The experiment, which the run stores. It keeps each `auto` that depends on the hardware."""
     config: AnyConfig
+    """What the roles are given, with those settled once the hosts are known."""
     model: ModelSpec
     seating: Seating
     """Under a launcher it is on assumed hosts, until `on_hosts` puts it on the real ones."""
+    reasons: dict[str, str]
+    """For the keys of the experiment that were `auto`."""
+    trainer_bytes: int | None = None
 
     @property
     def placement(self) -> Placement:
@@ -59,6 +67,7 @@ class Plan(Generic[AnyConfig]):
 
 def preflight(config: AnyConfig) -> Plan[AnyConfig]:
     env.exported()
+    config, reasons = resume.with_started_values(config)
     enabled_sinks(config.metric_logging)
     for gate in config.gates:
         parse_gate(str(gate))
@@ -71,18 +80,26 @@ def preflight(config: AnyConfig) -> Plan[AnyConfig]:
         _check_conversations(config)
     if config.chat_template:
         read_chat_template(config.chat_template)
-    plan = _placed(config, _find_model(config, placement.dtype), placement)
-    if isinstance(config, SftConfig) and config.provisioner.launcher != "local":
-        _check_tokens(config, plan.model)
-    check_capacity(config, plan.model.folder, plan.seating)
+    model, lengths = _find_model(config, placement.dtype)
+    config = lengths.config
+    plan = _placed(Plan(config, config, model, placement, reasons | lengths.reasons), placement)
+    if isinstance(config, Config):
+        configured_rewards(config)
+    if config.provisioner.launcher == "local":
+        fit(config, model.folder, placement, model.max_tokens)
+    else:
+        if isinstance(config, SftConfig):
+            _check_tokens(config, model)
+        check_asked_gpus(config, model.folder)
     _warn(config)
     return plan
 
 
 def on_hosts(plan: Plan[AnyConfig], own_host: Host, meshes: Meshes) -> Plan[AnyConfig]:
-    placement = _place(plan.config, own_host, meshes)
-    placed = _placed(plan.config, plan.model, placement)
-    check_capacity(plan.config, plan.model.folder, placement)
+    placement = _place(plan.asked, own_host, meshes)
+    placed = _placed(plan, placement)
+    if tuning := fit(plan.asked, plan.model.folder, placement, plan.model.max_tokens):
+        placed = replace(placed, config=tuning.config, seating=tuning.seating, trainer_bytes=tuning.trainer_bytes)
     if isinstance(plan.config, Config) and plan.config.policy.engine_args and placed.placement.engine.name != "vllm":
         notice("policy.engine_args are for vLLM, and this run uses the torch engine")
     for role in MODEL_ROLES[1:]:
@@ -96,13 +113,14 @@ def _place(config: Config | SftConfig, own_host: Host, meshes: Meshes) -> Seatin
     return place(config, own_host, meshes) if isinstance(config, Config) else seat_roles(config, own_host, meshes)
 
 
-def _placed(config: AnyConfig, model: ModelSpec, placement: Seating) -> Plan[AnyConfig]:
+def _placed(plan: Plan[AnyConfig], placement: Seating) -> Plan[AnyConfig]:
     """The hosts settle the dtype and the engine, and the engine what a sync holds."""
+    config, model = plan.asked, plan.model
     model_type = read_model_config(model.folder).get("model_type", "")
     engine = placement.engine.name if isinstance(placement, Placement) else ""
     only_adapter = isinstance(config, Config) and sends_adapter(config, engine, model_type)
     model = replace(model, dtype=placement.dtype, synced_adapter=config.trainer.lora if only_adapter else None)
-    return Plan(config, model, placement)
+    return replace(plan, model=model, seating=placement)
 
 
 def shared_paths(plan: Plan) -> list[Path]:
@@ -133,7 +151,8 @@ def _assumed_meshes(config: Config | SftConfig) -> Meshes:
 
 
 def _check_data_and_rewards(config: Config) -> None:
-    rewards = [RewardFunction(spec) for spec in configured_rewards(config)]
+    unsettled = replace(config, max_res_tokens=given(config.max_res_tokens, sys.maxsize))
+    rewards = [RewardFunction(spec) for spec in configured_rewards(unsettled)]
     users: list[RewardFunction | UserCode] = [*rewards, UserCode(config.environment)]
     for source in filter(None, (config.dataset, eval_source(config))):
         # The dataset actor reads every row as it starts, but under a launcher that is after the wait in a queue.
@@ -163,16 +182,15 @@ def _check_tokens(config: SftConfig, model: ModelSpec) -> None:
         load_rows(source, config, tokenizer, read_model_config(model.folder).get("vocab_size"), _TOKENISED_ROWS)
 
 
-def _find_model(config: Config | SftConfig, dtype: str) -> ModelSpec:
+def _find_model(config: AnyConfig, dtype: str) -> tuple[ModelSpec, SettledLengths[AnyConfig]]:
     folder = find_model(config.model, with_weights=config.init == "pretrained")
     settings = read_model_config(folder)
     if "quantization_config" in settings:
         raise InputError(f"model={config.model} is quantized, and cannot be trained; use its full-precision weights")
-    check_positions(config, settings)
     check_layout(config, settings)
-    max_tokens = longest_sequence(config)
     tokenizer = find_tokenizer(config.tokenizer or config.model)
-    return ModelSpec(folder, tokenizer, dtype, max_tokens, config.seed if config.init == "random" else None)
+    lengths, seed = settle_lengths(config, settings, tokenizer), config.seed if config.init == "random" else None
+    return ModelSpec(folder, tokenizer, dtype, lengths.max_tokens, seed), lengths
 
 
 def _warn_of_sampling(config: Config) -> None:

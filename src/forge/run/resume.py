@@ -6,16 +6,19 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
+from functools import reduce
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from forge.config.algorithms import schema_of
+from forge.config.algorithms import SameConfig, schema_of
 from forge.config.paths import expanded
-from forge.config.schema import Config, LossConfig, TrainingConfig
+from forge.config.schema import AUTO, Config, LossConfig, TrainingConfig
 from forge.errors import InputError
 from forge.observability import notice
+from forge.planning.advice import changed
 from forge.training import checkpoint_format as disk
 
 DATA_CHECKSUM = "data.sha256"
@@ -31,6 +34,7 @@ MAY_CHANGE = (
     "weight_sync",
     "checkpoint",
     "recovery",
+    "max_idle_steps",
     "dynamic_sampling.max_idle_steps",
     "stall_timeout_s",
     "reward_timeout_s",
@@ -42,6 +46,7 @@ MAY_CHANGE = (
     "policy.engine",
     "policy.engine_args",
     "policy.max_batch_size",
+    "reference",
     "trainer.dtype",
     "trainer.compile",
     "trainer.max_tokens_per_microbatch",
@@ -56,6 +61,7 @@ MAY_CHANGE = (
     "trainer.parallelism",
     "trainer.backend",
 )
+_KEPT_ON_RESUME = ("max_req_tokens", "max_res_tokens", "eval.max_prompts")
 _PATHS = (
     "model",
     "tokenizer",
@@ -68,6 +74,20 @@ _PATHS = (
 )
 
 
+def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]:
+    """A run that goes on keeps what it started with for these keys, where they are `auto`. Returns the reasons too."""
+    folder, earlier = expanded(str(config.output_dir)), {}
+    changes: dict[str, Any] = {}
+    with suppress(InputError, OSError):  # `check` says what is wrong with a folder.
+        if _has_trained(folder):
+            earlier = _started_with(folder, _newest_checkpoint(folder))
+    for key in _KEPT_ON_RESUME:
+        with suppress(AttributeError, LookupError, TypeError):  # Another algorithm lacks it.
+            if attrgetter(key)(config) == AUTO and type(value := reduce(getitem, key.split("."), earlier)) is int:
+                changes[key] = value
+    return changed(config, changes), {key: f"{value}, as the run started with it" for key, value in changes.items()}
+
+
 def check(folder: Path, config: TrainingConfig, data: str) -> bool:
     """Raise unless `config` may use the folder. Returns whether the run there is complete. It writes nothing."""
     status, checkpoint = _read_status(folder), _newest_checkpoint(folder)
@@ -77,12 +97,10 @@ def check(folder: Path, config: TrainingConfig, data: str) -> bool:
         if taken := [name for name in ours if (folder / name).exists()]:
             raise InputError(f"output_dir={folder} already holds {' and '.join(taken)}, but no run; {elsewhere}")
         return False
-    has_model, has_checkpoints = (folder / "model").exists(), bool(disk.steps_in(folder / disk.FOLDER))
-    if not (has_model or has_checkpoints or any(folder.glob("rollouts/step_*"))):
-        return False  # A run that failed before its first step left nothing worth keeping.
+    if not _has_trained(folder):
+        return False
 
-    # The folder's config.yaml may be the very file that the user has edited, so a checkpoint's copy comes first.
-    earlier = checkpoint.state.config if checkpoint else _read_config(folder)
+    has_model, earlier = (folder / "model").exists(), _started_with(folder, checkpoint)
     if not isinstance(config, schema_of(earlier)):
         raise InputError(
             f"output_dir={folder} holds a run of another algorithm; choose another output_dir. "
@@ -145,7 +163,17 @@ def _newest_checkpoint(folder: Path) -> disk.Checkpoint | None:
     return None
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _has_trained(folder: Path) -> bool:
+    """A run that failed before its first step left nothing worth keeping."""
+    return bool(
+        (folder / "model").exists() or disk.steps_in(folder / disk.FOLDER) or any(folder.glob("rollouts/step_*"))
+    )
+
+
+def _started_with(folder: Path, checkpoint: disk.Checkpoint | None) -> dict[str, Any]:
+    """The folder's config.yaml may be the very file that the user has edited, so a checkpoint's copy comes first."""
+    if checkpoint:
+        return checkpoint.state.config
     with suppress(OSError, ValueError, yaml.YAMLError):
         if isinstance(config := yaml.safe_load((folder / "config.yaml").read_bytes()), dict):
             return config

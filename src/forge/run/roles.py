@@ -52,7 +52,7 @@ async def start_roles(
     placement = plan.placement
     constructors: Constructors = {
         "policy": (PolicyActor, (plan.model, placement.engine, placement.channel)),
-        "trainer": (TrainerActor, (plan.model, placement.channel)),
+        "trainer": (TrainerActor, (plan.model, placement.channel, plan.trainer_bytes)),
         "ref_model": (ReferenceActor, (plan.model,)),
         "dataset": (DatasetActor, (plan.model,)),
         "reward_actor": (RewardActor, (placement.roles["reward_actor"].threads, plan.model.tokenizer_folder)),

@@ -6,11 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from forge.config.schema import given
 from forge.observability import metrics
 from forge.rl.dynamic_sampling import DynamicSampling
+from forge.rl.idleness import IdleSteps
 from forge.rl.types import Batch, Group, Prompt, Slot
 from forge.run import evaluation
 from forge.run.admission import Admission
+from forge.run.batching import Batcher
 from forge.run.checkpoints import Checkpoints
 from forge.run.cohort import Cohort
 from forge.run.journal import Journal
@@ -39,6 +42,10 @@ class Run:
         self._journal = journal
         self._admission = Admission(config.steps, config.prompts_per_step, config.max_policy_age)
         self._sampling = DynamicSampling(config)
+        self._idle_steps = IdleSteps(config)
+        if reference := self.reference:
+            size = given(config.reference.groups_per_call, 1)
+            self._referenced = Batcher(reference.score_together.route, size, lambda: len(reference.crew.serving))
         self._cohort = Cohort(config.prompts_per_step, self._generate_together) if plan.in_lockstep else None
 
     @property
@@ -74,6 +81,10 @@ class Run:
             self._cohort.leave()
         return None
 
+    async def with_reference(self, group: Group) -> Group:
+        """The group with the reference's log-probs, if the run has that role. Groups that wait are scored together."""
+        return await self._referenced(group) if self.reference else group
+
     async def train_step(self, batch: Batch) -> None:
         """Each rank of the trainer is sent only what it computes."""
         await self.trainer.train_step.scatter(deal(batch, self.config, self.config.actors.trainer.ranks))
@@ -100,9 +111,9 @@ class Run:
             groups = await evaluation.evaluate(self.dataset, self._generate_all, self.reward, step)
             self._journal.note_evaluation(step, groups)
         self._admission.advance(step)
-        await self._journal.write(batch)
+        results = await self._journal.write(batch)
         self.buffer.forget(step)
-        self._sampling.check(batch)
+        self._idle_steps.check(batch, results.get("rl_trainer/grad_norm"))
 
     async def open(self) -> None:
         """Give the policy its first weights. They come the way all later ones do, so a broken path shows at once."""

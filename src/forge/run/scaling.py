@@ -13,8 +13,8 @@ from forge.config.schema import Config
 from forge.controller.cluster import Cluster
 from forge.controller.hosts import Host, Seat
 from forge.errors import InputError, RunError
+from forge.planning.placement import Placement, check_new_host, more_policy_seats
 from forge.run.mailbox import Mailbox, Request
-from forge.run.placement import Placement, check_new_host, more_policy_seats
 from forge.run.roles import Roles
 
 

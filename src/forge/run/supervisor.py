@@ -22,14 +22,15 @@ from forge.config.algorithms import AnyConfig
 from forge.controller import Provisioner
 from forge.controller.replica import Replica, ReplicaFailure, is_verdict
 from forge.controller.restarts import Restarts
+from forge.errors import MicroBatchTooLarge
 from forge.observability import metrics
 from forge.observability.console import Console
 from forge.observability.sinks import Sink
+from forge.planning.placement import mesh_sizes
 from forge.rl.types import Batch, Group
 from forge.run.checkpoints import Checkpoints
 from forge.run.folder import RunFolder
 from forge.run.journal import StepJournal
-from forge.run.placement import mesh_sizes
 from forge.run.preflight import Plan, on_hosts, shared_paths
 from forge.run.roles import TrainingRoles
 from forge.run.scaling import Requests
@@ -80,6 +81,7 @@ class Supervisor(ABC, Generic[AnyConfig]):
         self._afterwards = ExitStack()  # Unwound once every process has stopped.
         self._activity = "starting"
         self._trainer_errors: set[tuple[int, type]] = set()
+        self._microbatch_limit: int | None = None
 
     @property
     @abstractmethod
@@ -167,11 +169,11 @@ class Supervisor(ABC, Generic[AnyConfig]):
             self._console.say(f"{role} ready after {self._console.elapsed():.0f} s", "dim")
             self.journal.write_status()
 
-        for key, reason in self.plan.seating.reasons.items():
+        for key, reason in (self.plan.reasons | self.plan.seating.reasons).items():
             self._console.say(f"{key}: {reason}", "dim")
         self.journal.show(metrics.drain())
         self._roles = roles = await self._start_roles(on_ready)
-        self._checkpoints = Checkpoints(self.plan.config, self._folder.path, roles.trainer, self._console.warn)
+        self._checkpoints = Checkpoints(self.plan.asked, self._folder.path, roles.trainer, self._console.warn)
 
     async def _train(self, algorithm: Algorithm) -> None:
         """Make attempts until the trainer lives through one."""
@@ -201,6 +203,10 @@ class Supervisor(ABC, Generic[AnyConfig]):
             return
         if not isinstance(error, ActorError) or getattr(error, "role", None) != trainer.role or is_verdict(error):
             raise error
+        if isinstance(error.exception, MicroBatchTooLarge):
+            (self._microbatch_limit,) = error.exception.args
+            trainer.fail(f"it ran out of memory, so a micro-batch now has at most {self._microbatch_limit} tokens")
+            return
         if (occasion := (self._batches.taken, type(error.exception))) in self._trainer_errors:
             self._doing("failing")
             raise error
@@ -208,6 +214,8 @@ class Supervisor(ABC, Generic[AnyConfig]):
         trainer.fail(str(error))
 
     async def _attempt(self, algorithm: Algorithm) -> None:
+        if self._microbatch_limit:
+            await self._roles.trainer.limit_microbatches.call(self._microbatch_limit)
         step, groups = await self._checkpoints.restore()
         if step or self._activity != "starting":
             self._console.say(f"going on from {f'the checkpoint of step {step}' if step else 'the start'}")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forge.training.packing import Span
+from forge.training.transfers import to_device
 
 IMPLEMENTATION = "forge"
 
@@ -76,7 +77,7 @@ class PackedAttention:
         self._queries = [len(span.tokens) for span in spans]
         self._keys = [len(span.prefix) + len(span.tokens) for span in spans]
         ranges = [torch.arange(part.start, part.stop) for span in spans for part in (span.prefix, span.tokens)]
-        self.sources = torch.cat(ranges).to(device)
+        self.sources = to_device(torch.cat(ranges), torch.long, device)
         """The token that each gathered key is a copy of."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
@@ -110,7 +111,7 @@ class PackedAttention:
     @cached_property
     def _boundaries(self) -> Tensor:
         both = [[0, *accumulate(lengths)] for lengths in (self._queries, self._keys)]
-        return torch.tensor(both, dtype=torch.int32, device=self._device)
+        return to_device(both, torch.int32, self._device)
 
     @cached_property
     def copies(self) -> tuple[Tensor, Tensor]:

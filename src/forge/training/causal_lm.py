@@ -18,6 +18,8 @@ from forge.training.attention import Attention, PackedAttention
 from forge.training.context import TokenSplit
 from forge.training.cpu_linear import use_onednn
 from forge.training.packing import MicroBatch
+from forge.training.precision import ComputeCopies
+from forge.training.transfers import to_device
 
 # How many logits exist at once. Each takes about 16 bytes while its chunk is differentiated.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
@@ -49,6 +51,9 @@ class CausalLM(nn.Module):
         """The ranks that split each micro-batch's tokens. They all give `forward` the same one."""
         self.packs = False
         """Whether a forward pass may hold more than one sequence."""
+        self.compute_copies: ComputeCopies | None = None
+        self.recomputed_blocks = 0
+        """How many blocks the backward pass of the next micro-batch computes again."""
         self._transform = LogitTransform()
 
     @property
@@ -98,7 +103,6 @@ class CausalLM(nn.Module):
 
     def predictors(self, microbatch: MicroBatch, attend: Attention | None = None) -> Tensor:
         """[targets, hidden]: the states from which the head predicts each target."""
-        # Both now, since a copy to the device after the forward pass would wait for it.
         ids, places = self._tensor(microbatch.input_ids)[None], self._tensor(microbatch.predictors)
         if self.packs:
             attend = attend or PackedAttention(microbatch.spans, self.device)
@@ -117,6 +121,9 @@ class CausalLM(nn.Module):
             captured.append(inputs[0])
             return inputs[0][:, :0]
 
+        if "forge_attention" in arguments:
+            # With no mask, transformers 5.27 waits for the device to learn whether the positions are packed.
+            arguments["attention_mask"] = torch.ones_like(input_ids, dtype=torch.bool)
         with self.model.get_output_embeddings().register_forward_pre_hook(capture):
             self.model(input_ids=input_ids, use_cache=False, **arguments)
         return captured[0]
@@ -138,7 +145,7 @@ class CausalLM(nn.Module):
         return logprobs.gather(1, targets[:, None])[:, 0], entropy
 
     def _tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return to_device(values, torch.long, self.device)
 
     @torch.no_grad()
     def calibrate(self, max_tokens: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from forge.errors import InputError
-from forge.moe.layers import expert_layer, holds_experts
+from forge.moe.layers import holds_experts
 from forge.observability import notice
 from forge.training.causal_lm import CausalLM
 from forge.training.loading import blocks_of
@@ -38,7 +38,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
-    """Compile now, while other roles start, in a pass that leaves no gradient. `settings` are the rest of `lm`'s."""
+    """Compile now, while other roles start, in a pass on made-up tokens. `settings` are the rest of `lm`'s."""
     if not lm.packs:
         return
     # Kernels are tuned for the first pass's size, and sizes that are equal in it are taken to be so always.
@@ -48,10 +48,7 @@ def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
         logprobs, _ = lm(MicroBatch().add(ids, [ids] * max(1, min(budget, 4096) // length - 1)), *settings)
         if logprobs.requires_grad:
             logprobs.sum().backward()
-            lm.zero_grad()
     except torch._dynamo.exc.BackendCompilerFailed as error:
         logging.getLogger("forge").exception("compiling failed")
         cause = str(error.inner_exception).partition("\n")[0]
         raise InputError(f"trainer.compile=true, but torch cannot compile the model here: {cause}") from None
-    for layer in filter(None, map(expert_layer, lm.modules())):
-        layer.take_load()

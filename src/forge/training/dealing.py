@@ -13,5 +13,5 @@ def deal(batch: Batch, config: TrainingConfig, ranks: int) -> Sequence[Share]:
     loss = config.loss if isinstance(config, Config) else None
     computed = to_compute(batch.groups, loss) if loss else batch.groups
     totals, cp = totals_of(batch.groups, computed, loss), config.trainer.parallelism.cp
-    parts = divide(computed, config.trainer.max_tokens_per_microbatch * cp, ranks // cp)
+    parts = divide(computed, config.trainer.resolved().max_tokens_per_microbatch * cp, ranks // cp)
     return [share for groups in parts for share in [Share(batch.step, groups, totals)] * cp]

@@ -11,6 +11,7 @@ from forge.observability import Reduce, record_metric
 from forge.rl.averaging import Average
 from forge.rl.losses import Loss, Tokens
 from forge.rl.types import Episode, Totals
+from forge.training.transfers import to_device
 
 MicroBatchLoss = Callable[[Tensor, Tensor], Tensor]
 """From the [targets] log-probs and entropies of a micro-batch to its part of the step's loss."""
@@ -25,10 +26,7 @@ class Objective(Protocol):
         """Start a step."""
 
     def prepare(self, episodes: Sequence[Episode], reference: Tensor | None) -> MicroBatchLoss:
-        """Called before the forward pass, since a copy to the device after it would wait for it.
-
-        `reference` has the starting model's log-probs if the trainer has computed them itself.
-        """
+        """`reference` has the starting model's log-probs if the trainer has computed them itself."""
 
     def record(self, loss: float) -> None:
         """Record the step's metrics. Of ranks that share their micro-batches, only the first calls it."""
@@ -77,4 +75,4 @@ class PolicyObjective:
         return self._joined([value(episode)] * len(episode.token_ids) for episode in episodes)
 
     def _joined(self, rows: Iterable[Sequence[float]]) -> Tensor:
-        return torch.tensor([x for row in rows for x in row], dtype=torch.float32, device=self._device)
+        return to_device([x for row in rows for x in row], torch.float32, self._device)

@@ -64,7 +64,7 @@ class Optimizer:
             return Update(rate, norm, f"the loss {sum(losses):g} and the gradient norm {norm:g}")
         if (limit := self._config.max_grad_norm) is not None and norm > limit:
             torch._foreach_mul_([gradient for _, gradient, *_ in columns], limit / norm)
-        if self._config.moments_dtype == "float32":
+        if self._config.moments_dtype != "bfloat16":
             self._update(rate, *map(list, zip(*columns, strict=True)))
         else:
             # Replicas draw the same numbers, and so stay alike.
@@ -97,7 +97,7 @@ class Optimizer:
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """AdamW's tensors for this rank's shard of it."""
         if parameter not in self._state:
-            own, dtype = local(parameter), getattr(torch, self._config.moments_dtype)
+            own, dtype = local(parameter), torch.bfloat16 if self._config.moments_dtype == "bfloat16" else torch.float32
             moments = {key: torch.zeros_like(own, dtype=dtype) for key in ("exp_avg", "exp_avg_sq")}
             self._state[parameter] = {"step": own.new_zeros(()), **moments}
         return self._state[parameter]

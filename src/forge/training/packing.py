@@ -97,8 +97,13 @@ def pack(groups: Sequence[Group], budget: int, ranks: int = 1) -> list[list[Micr
 
 
 def padded(microbatches: list[MicroBatch], count: int) -> list[MicroBatch]:
-    """Every rank needs as many, since each joins the others' collectives. Those that make up the number are empty."""
-    return microbatches + [MicroBatch().add([0], [[0]]) for _ in range(count - len(microbatches))]
+    """Every rank needs as many, since each joins the others' collectives."""
+    return microbatches + [filler() for _ in range(count - len(microbatches))]
+
+
+def filler() -> MicroBatch:
+    """A micro-batch of one token, and no episode."""
+    return MicroBatch().add([0], [[0]])
 
 
 def _spread(groups: Sequence[Group], budget: int, ranks: int) -> list[list[_Part]]:

@@ -1,6 +1,5 @@
 """Loads a model and shards it over the ranks: FSDP2 for all, and expert parallelism for its experts."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,13 +20,12 @@ from forge.config.model import ModelSpec
 from forge.config.schema import TrainerConfig
 from forge.errors import InputError
 from forge.moe import layers
-from forge.rl.types import Group
 from forge.training import lora
 from forge.training.causal_lm import CausalLM
 from forge.training.compiling import compile_model
 from forge.training.loading import blocks_of, empty_model, load_hf_config
 from forge.training.mesh import Mesh
-from forge.training.packing import MicroBatch, pack, padded
+from forge.training.precision import ComputeCopies
 from forge.training.shards import keep_own, local, shard_of
 from forge.training.starting_weights import give_weights
 from forge.training.world import World
@@ -41,28 +39,30 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
 
     The model is built and sharded on the meta device, so a rank holds no more than its part and one whole tensor.
     """
-    dtype = getattr(torch, spec.dtype)
+    config, dtype = config.resolved(), getattr(torch, spec.dtype)
     mesh = Mesh(world, config.parallelism, exactly=trained)
     stored = "float32" if trained and not config.lora.rank else spec.dtype
     model = empty_model(replace(spec, dtype=stored), torch.device("meta")).requires_grad_(trained)
     if trained and config.lora.rank:
         lora.add_adapters(model, config.lora, torch.float32)
-    longest_pass = max(config.max_tokens_per_microbatch, spec.max_tokens, _CALIBRATION_TOKENS)
+    splitting = mesh.splitting_tokens.size() if mesh.splitting_tokens else 1
+    longest_pass = max(config.max_tokens_per_microbatch, -(-spec.max_tokens // splitting), _CALIBRATION_TOKENS)
     dispatchers = layers.Dispatchers(config.backend, mesh.splitting_experts, longest_pass)
     layers.install(model, dispatchers, _experts_backend(config, model, world, dtype), world.device)
     lm = CausalLM(model, world.device)
 
     offloaded = trained and config.offload.state
-    # With nothing to shard, cast or offload, FSDP2 would only hold and fill a second copy of the model.
-    if world.size > 1 or offloaded or (trained and dtype != torch.float32):
+    if world.size > 1 or offloaded:
         _shard(lm, config, world, mesh, dtype, offloaded)
         register_fsdp_forward_method(lm, "calibrate")
     _allocate(lm, torch.device("cpu") if offloaded else world.device)
     # Random experts are drawn whole, so that they do not depend on the split.
     with layers.loading_own_experts(mesh.splitting_experts if spec.random_seed is None else None):
         _fill(model, spec, getattr(torch, stored), world.device, seed)
+    if trained and dtype != torch.float32 and not isinstance(lm, FSDPModule):
+        lm.compute_copies = ComputeCopies(model, dtype)
     lm.calibrate(spec.max_tokens)
-    finish_inference(lm)
+    finish_passes(lm)
     if len(set(world.gather(lm.packs))) > 1:
         raise RuntimeError("the ranks disagree on whether the model can be packed")
     if mesh.splitting_tokens and not lm.packs:
@@ -70,9 +70,9 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     lm.context_group = mesh.splitting_tokens
     if config.compile:
         compile_model(lm)
-    for block in blocks_of(lm) if trained and config.activation_checkpointing else ():
+    for index, block in enumerate(blocks_of(lm)) if trained else ():
         # transformers' own switch works only in training mode, which would turn dropout on.
-        block.forward = partial(_checkpointed, block.forward, config.offload.activations)
+        block.forward = partial(_checkpointed, lm, index, block.forward, config.offload.activations)
     return lm
 
 
@@ -117,14 +117,10 @@ def _shard(lm: CausalLM, config: TrainerConfig, world: World, mesh: Mesh, dtype:
     options: dict[str, Any] = {"mp_policy": precision}
     if offloaded:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
-    # One rank with all of its state at hand gains nothing by freeing a block, and its frozen weights need no cast.
-    at_hand = world.size == 1 and not offloaded
-    if at_hand:
-        options["ignored_params"] = {parameter for parameter in lm.parameters() if not parameter.requires_grad}
 
     def shard(modules: list[nn.Module], over: Any, reshard: bool) -> None:
         for module in modules:
-            fully_shard(module, mesh=over, reshard_after_forward=reshard and not at_hand, **options)
+            fully_shard(module, mesh=over, reshard_after_forward=reshard, **options)
 
     if mesh.splitting_experts:
         experts = list(filter(layers.expert_layer, lm.modules()))
@@ -134,30 +130,17 @@ def _shard(lm: CausalLM, config: TrainerConfig, world: World, mesh: Mesh, dtype:
     shard([lm], dense, reshard=False)
 
 
-def own_microbatches(lm: CausalLM, groups: Sequence[Group], config: TrainerConfig, world: World) -> list[MicroBatch]:
-    """From `groups` that every rank has. Ranks that split their tokens get the same ones."""
-    return pack(groups, _budget(lm, config), world.size // lm.context_size)[world.rank // lm.context_size]
-
-
-def pack_share(lm: CausalLM, groups: Sequence[Group], config: TrainerConfig, world: World) -> list[MicroBatch]:
-    """From `groups` that have been dealt to this rank."""
-    (own,) = pack(groups, _budget(lm, config))
-    return padded(own, max(world.gather(len(own))))
-
-
-def _budget(lm: CausalLM, config: TrainerConfig) -> int:
-    return config.max_tokens_per_microbatch * lm.context_size if lm.packs else 0
-
-
-def check_exchanges(lm: CausalLM) -> None:
-    """Raise if an exchange of tokens has failed on the device. Call it before the results of a pass are used."""
+def _check_exchanges(lm: CausalLM) -> None:
+    """Raise if an exchange of tokens has failed on the device."""
     for dispatchers in {layer.dispatchers for layer in map(layers.expert_layer, lm.modules()) if layer}:
         dispatchers.check()
 
 
-def finish_inference(lm: CausalLM) -> None:
-    """A forward pass with no backward pass leaves the gathered parameters in place of the shards."""
-    check_exchanges(lm)
+def finish_passes(lm: CausalLM) -> None:
+    """Put the stored parameters back in place of the gathered or cast ones, before the passes' results are used."""
+    _check_exchanges(lm)
+    if lm.compute_copies:
+        lm.compute_copies.release()
     for module in lm.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -169,7 +152,6 @@ def finish_gradients(lm: CausalLM) -> None:
     They hold the tokens of every rank, but FSDP2 averages them only over the ranks with the same experts. Its own
     `set_gradient_divide_factor` divides twice where that is one rank (torch 2.13).
     """
-    check_exchanges(lm)
     for module in lm.modules():
         if (layer := layers.expert_layer(module)) and len(layer.own) < layer.num_experts:
             for parameter in filter(lambda parameter: parameter.requires_grad, module.parameters()):
@@ -177,16 +159,9 @@ def finish_gradients(lm: CausalLM) -> None:
                 local(parameter.grad).mul_(len(layer.own) / layer.num_experts)
 
 
-def before_microbatch(lm: CausalLM, config: TrainerConfig, world: World, is_last: bool) -> None:
-    """Say what the next backward pass leaves for the step's later ones."""
-    if not isinstance(lm, FSDPModule):
-        return
-    lm.set_requires_gradient_sync(is_last or not config.defer_fsdp_grad_sync)
-    if world.size == 1 and not config.offload.state:
-        # On one rank the gathered parameters are all there at once anyway, and this saves casting them again.
-        lm.set_reshard_after_backward(is_last)
-
-
-def _checkpointed(forward: Any, offloaded: bool, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(lm: CausalLM, index: int, forward: Any, offloaded: bool, *args: Any, **kwargs: Any) -> Any:
+    """The first blocks are recomputed, as the later ones' activations are freed by the time that they are."""
+    if index >= lm.recomputed_blocks:
+        return forward(*args, **kwargs)
     with torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda) if offloaded else nullcontext():
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)

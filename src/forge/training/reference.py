@@ -1,36 +1,40 @@
 """One rank of the frozen starting model, which the KL term holds the policy to."""
 
+from collections.abc import Sequence
+
 import torch
 
 from forge.config.model import ModelSpec
 from forge.config.schema import Config
 from forge.observability import Tracer
 from forge.rl.types import Group
-from forge.training.compiling import warm_up
 from forge.training.packing import episodes_of
-from forge.training.parallel import check_exchanges, load_sharded, own_microbatches
+from forge.training.parallel import load_sharded
+from forge.training.passes import Passes
 from forge.training.world import World
 
 
 class Reference:
     def __init__(self, config: Config, spec: ModelSpec, world: World) -> None:
-        self._config = config
+        self._temperature = config.policy.sampling_params.temperature
         self._world = world
         self._lm = load_sharded(spec, config.trainer, world, trained=False)
-        if config.trainer.compile:
-            budget, temperature = config.trainer.max_tokens_per_microbatch, config.policy.sampling_params.temperature
-            torch.no_grad()(warm_up)(self._lm, spec.max_tokens, budget, temperature)
+        self._passes = Passes(self._lm, config.trainer, world)
+        with torch.no_grad():
+            self._passes.warm_up(spec.max_tokens, self._temperature)
 
     @torch.no_grad()
-    def score(self, group: Group) -> Group:
-        """The group with `ref_logprobs`, at the sampling temperature. All ranks call it together."""
-        own: dict[int, tuple[float, ...]] = {}
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups with `ref_logprobs`, at the sampling temperature. All ranks call it together."""
+        own: dict[tuple[int, int], tuple[float, ...]] = {}
         with Tracer("reference_perf/forward", track_memory=True):
-            for microbatch in own_microbatches(self._lm, [group], self._config.trainer, self._world):
-                logprobs, _ = self._lm(microbatch, self._config.policy.sampling_params.temperature)
-                if lengths := [len(episode.token_ids) for episode in episodes_of(microbatch, [group])]:
-                    for (_, index), part in zip(microbatch.episodes, logprobs.cpu().split(lengths), strict=True):
-                        own[index] = tuple(part.tolist())
-        check_exchanges(self._lm)
-        scored = {index: part for rank in self._world.gather(own) for index, part in rank.items()}
-        return group.with_each("ref_logprobs", [scored[index] for index in range(len(group.episodes))])
+            for microbatch, logprobs in self._passes.run(
+                groups, lambda one: (one, self._lm(one, self._temperature)[0])
+            ):
+                parts = logprobs.cpu().split([len(episode.token_ids) for episode in episodes_of(microbatch, groups)])
+                own |= {place: tuple(part.tolist()) for place, part in zip(microbatch.episodes, parts, strict=True)}
+        scored = {place: part for rank in self._world.gather(own) for place, part in rank.items()}
+        return [
+            group.with_each("ref_logprobs", [scored[number, index] for index in range(len(group.episodes))])
+            for number, group in enumerate(groups)
+        ]

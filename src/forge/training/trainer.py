@@ -17,13 +17,13 @@ from forge.moe.replay import RouterReplay
 from forge.observability import Reduce, Tracer, notice, record_metric
 from forge.rl.types import Batch, Group, Share
 from forge.training import checkpoint, lora, outputs, parallel
-from forge.training.compiling import warm_up
 from forge.training.dealing import deal
 from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.loading import weights_of
 from forge.training.objective import Objective, PolicyObjective
 from forge.training.optimizer import Optimizer, Update
 from forge.training.packing import MicroBatch, episodes_of
+from forge.training.passes import Passes
 from forge.training.shards import shard_of
 from forge.training.world import World
 from forge.weights.buckets import Shard
@@ -44,6 +44,7 @@ class Trainer:
         self._world = world
         self._objective = objective
         self.lm = parallel.load_sharded(spec, config.trainer, world, trained=True, seed=config.seed)
+        self.passes = Passes(self.lm, config.trainer, world)
         self._reports = world.rank % self.lm.context_size == 0
         """Of ranks that share their micro-batches, and so compute the same loss, the first reports it."""
         self._replay = RouterReplay(self.lm.model, world.device) if config.trainer.router_replay else None
@@ -51,9 +52,9 @@ class Trainer:
         self._optimizer = Optimizer(self.lm, config.trainer.optimizer, config.steps, world)
         self._matmul_rate = matmul_rate(world.device, getattr(torch, spec.dtype))
         self.skipped_in_a_row = 0
-        if config.trainer.compile:
-            budget = config.trainer.max_tokens_per_microbatch
-            warm_up(self.lm, spec.max_tokens, budget, objective.temperature, objective.entropy_gradient)
+        self.passes.warm_up(spec.max_tokens, objective.temperature, objective.entropy_gradient)
+        if world.device.type == "cuda":
+            self.state()  # It makes the moments now: a micro-batch can be split if memory runs out, and they cannot.
 
     def train_step(self, batch: Batch | Share) -> None:
         began = time.perf_counter()
@@ -102,12 +103,13 @@ class Trainer:
         groups, objective = work.groups, self._objective
         if self._replay:
             _require_routing(groups)
-        objective.begin(work.totals)
-        tokens = flops = 0
-        loss = torch.zeros((), device=self._world.device)
-        microbatches = parallel.pack_share(self.lm, groups, self._config.trainer, self._world)
-        for microbatch in microbatches:
-            parallel.before_microbatch(self.lm, self._config.trainer, self._world, microbatch is microbatches[-1])
+
+        def begin() -> None:
+            objective.begin(work.totals)
+            if self._replay:
+                self._replay.take_tally()
+
+        def one_pass(microbatch: MicroBatch) -> tuple[int, int, torch.Tensor]:
             episodes, reference = episodes_of(microbatch, groups), self._reference_logprobs(microbatch)
             loss_of = objective.prepare(episodes, reference) if episodes else None
             with self._routed(microbatch):
@@ -115,14 +117,14 @@ class Trainer:
                 part = loss_of(logprobs, entropy) if loss_of else logprobs.sum() * 0
                 # FSDP2 averages gradients over the ranks, and the loss is their sum.
                 (part * self._world.size).backward()
-            if episodes:
-                loss += part.detach()
-                tokens += len(microbatch)
-                flops += self._flops(microbatch)
+            return len(microbatch), self._flops(microbatch), part.detach()
+
+        results = self.passes.run(groups, one_pass, begin, dealt=True)
+        tokens, flops, loss = (float(sum(result[column] for result in results)) for column in range(3))
         parallel.finish_gradients(self.lm)
         if self._replay:
             self._check_replay(self._replay)
-        own = loss.item() if self._reports else 0.0
+        own = loss if self._reports else 0.0
         if self._reports:
             objective.record(own)
         return tokens / self.lm.context_size, flops / self.lm.context_size, own
@@ -138,11 +140,8 @@ class Trainer:
     @torch.no_grad()
     def negative_log_likelihood(self, groups: Sequence[Group]) -> float:
         """The sum over all targets, the same on every rank. It changes nothing."""
-        own = 0.0
-        for microbatch in parallel.own_microbatches(self.lm, groups, self._config.trainer, self._world):
-            logprobs, _ = self.lm(microbatch)
-            own -= logprobs.double().sum().item() if microbatch.episodes and self._reports else 0
-        parallel.finish_inference(self.lm)
+        sums = self.passes.run(groups, lambda microbatch: self.lm(microbatch)[0].double().sum())
+        own = -float(sum(sums)) if self._reports else 0.0
         return sum(self._world.gather(own))
 
     def _routed(self, microbatch: MicroBatch) -> AbstractContextManager[None]:

@@ -22,6 +22,9 @@ class World:
         """
         device, backend, size = torch.device("cpu"), "gloo", int(os.environ.get("WORLD_SIZE", "1"))
         if gpus := torch.cuda.device_count():
+            if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+                # Micro-batches differ in size, and fixed segments would waste gigabytes between their tensors.
+                torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
             torch.cuda.set_device(device)
             if size > 1 and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= gpus:

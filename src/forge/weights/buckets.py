@@ -14,12 +14,11 @@ from torch import Tensor
 
 from forge.weights import cuda_ipc, segments
 from forge.weights.blocks import Block, place, tile
+from forge.weights.channel import LIVE_SNAPSHOTS
 from forge.weights.manifest import Manifest, Piece, SegmentRef, WeightsError, read_layout
 
 BUCKET_BYTES = 256 << 20
 _ALIGNMENT = 256
-# The trainer's snapshots alternate between two sets of segments.
-_KEPT_PLANS = 2
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Reader:
             # A mapping keeps the memory of a process that has gone.
             owners = {ref.pid for ref, _ in key}
             kept = [item for item in self._plans.items() if {ref.pid for ref, _ in item[0]} == owners]
-            self._plans = dict(kept[1 - _KEPT_PLANS :])
+            self._plans = dict(kept[1 - LIVE_SNAPSHOTS :])
             self._plans[key] = self._make_plan(manifest.version, key)
         return self._plans[key]
 

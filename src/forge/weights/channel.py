@@ -11,10 +11,15 @@ if TYPE_CHECKING:
     from forge.weights.buckets import Shard
 
 TORCHSTORE_INSTALL = "pip install --no-deps torchstore==0.1.2 pygtrie"
+LIVE_SNAPSHOTS = 2
+"""The one that is served, and the one on its way."""
 
 
 class Channel(Protocol):
     """One process's end of the channel. A store can be replaced in a live run, so each call says `via` which."""
+
+    def reserve(self, rank: int, shards: Sequence["Shard"]) -> None:
+        """Take the memory for this rank's snapshots now. It is outside torch's allocator, and would fail late."""
 
     async def publish(
         self, version: int, rank: int, shards: Sequence["Shard"], publication: int | None = None

@@ -10,6 +10,7 @@ import resource
 import uuid
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -63,6 +64,10 @@ class SegmentPool:
         self._on_gpu = on_gpu
         self._free: defaultdict[int, list[Segment]] = defaultdict(list)
         self._lent: defaultdict[int, list[Segment]] = defaultdict(list)
+
+    def reserve(self, sizes: Iterable[int]) -> None:
+        for nbytes in sizes:
+            self._free[nbytes].append(Segment(nbytes, self._on_gpu))
 
     def take(self, publication: int, nbytes: int) -> Segment:
         segment = self._free[nbytes].pop() if self._free[nbytes] else Segment(nbytes, self._on_gpu)

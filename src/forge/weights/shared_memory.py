@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forge.weights import cuda_ipc
 from forge.weights.buckets import BUCKET_BYTES, Shard, lay_out, stamp, view
-from forge.weights.channel import ChannelSpec
+from forge.weights.channel import LIVE_SNAPSHOTS, ChannelSpec
 from forge.weights.manifest import Bucket, Manifest, Piece, WeightsError, write_layout
 from forge.weights.segments import SegmentPool
 
@@ -23,6 +23,9 @@ class SharedMemoryChannel:
         self._planned: object = None
         self._plan: list[tuple[Bucket, list[Piece]]] = []
         self._snapshots: dict[int, Manifest] = {}
+
+    def reserve(self, rank: int, shards: Sequence[Shard]) -> None:
+        self._pool.reserve(bucket.nbytes for _ in range(LIVE_SNAPSHOTS) for bucket, _ in self._lay_out(rank, shards))
 
     async def publish(
         self, version: int, rank: int, shards: Sequence[Shard], publication: int | None = None

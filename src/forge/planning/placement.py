@@ -13,7 +13,7 @@ from forge.errors import InputError
 from forge.generation.spec import EngineSpec
 from forge.generation.vllm_args import check_engine_args
 from forge.observability import notice
-from forge.run.transport import choose_channel
+from forge.planning.transport import choose_channel
 from forge.weights.channel import ChannelSpec
 
 # In the order in which they are given GPUs.
@@ -187,6 +187,7 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
     name, why, policy = config.policy.engine, "as configured", roles["policy"]
     installed = all("vllm" in seat.host.packages for seat in policy.all_seats)
     own_gpus = min((seat.gpu_ids for seat in policy.all_seats), key=len)
+    compiled = config.trainer.resolved().compile
     if name == "auto":
         name = "vllm" if installed and own_gpus else "torch"
         why = "as the policy has no GPU" if not own_gpus else f"as vLLM is {'' if installed else 'not '}installed"
@@ -196,7 +197,7 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
                 f"services.policy.procs={ranks} needs vLLM, and the engine is torch, {why}; "
                 "use services.policy.num_replicas"
             )
-        spec = EngineSpec(name, router_replay=config.trainer.router_replay, compiled=config.trainer.compile)
+        spec = EngineSpec(name, router_replay=config.trainer.router_replay, compiled=compiled)
         return spec, f"torch, {why}"
 
     if not installed:
@@ -207,7 +208,7 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
     replicas_on = Counter((seat.host, gpu) for seat in policy.all_seats for gpu in seat.gpu_ids)
     users = Counter((seat.host, gpu) for role in roles.values() for seat in role.all_seats for gpu in seat.gpu_ids)
     sharers = max(replicas_on.values()) if any(users[gpu] > 1 for gpu in replicas_on) else 0
-    return EngineSpec(name, ranks, sharers, config.trainer.router_replay, config.trainer.compile), f"vllm, {why}"
+    return EngineSpec(name, ranks, sharers, config.trainer.router_replay, compiled), f"vllm, {why}"
 
 
 def _check_dispatcher(config: Config | SftConfig, roles: dict[str, Resources]) -> None:

@@ -1,0 +1,81 @@
+"""Measures a run's prompts before it starts, in a process of its own, as the controller does without transformers."""
+
+import asyncio
+import heapq
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from forge.config.schema import AUTO, Config
+from forge.data.lengths import Lengths, text_bytes
+from forge.data.prompts import read_held_out
+from forge.data.rows import HEAD_ROWS, read_rows
+from forge.data.tokenizer import encode_prompt, load_tokenizer
+from forge.data.turns import describe_tools
+from forge.errors import InputError
+from forge.workers.pool import WorkerLost, WorkerPool
+
+# So many of the training rows with the most text are tokenised, and so much text: a second or two of work.
+_ROWS, _BYTES = 2048, 4_000_000
+
+
+@dataclass(frozen=True)
+class Measured:
+    training: int
+    """The tokens of the longest prompt that is within the limit. 0 if the config has its own `max_req_tokens`."""
+    held_out: int
+    reasons: bool
+    """The chat template has a place for reasoning."""
+
+
+def measure(config: Config, tokenizer_folder: str, training_limit: int, context: int) -> Measured:
+    async def in_a_worker() -> Measured | InputError:
+        pool = WorkerPool(partial(_Measurer, config, tokenizer_folder), 1, config.stall_timeout_s, "stall_timeout_s")
+        await pool.start()
+        try:
+            return await pool.call("measure", training_limit, context)
+        except WorkerLost as loss:
+            return InputError(f"the prompts could not be measured: {loss}")
+        finally:
+            await pool.close()
+
+    if isinstance(result := asyncio.run(in_a_worker()), InputError):
+        raise result
+    return result
+
+
+class _Measurer:
+    def __init__(self, config: Config, tokenizer_folder: str) -> None:
+        self._config, self._tokenizer_folder = config, tokenizer_folder
+        if (
+            not config.environment.tools
+        ):  # The user's code may need torch, and a tokenizer starts twice as fast without.
+            os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+            sys.modules["torch"] = None  # type: ignore[assignment]
+
+    def measure(self, training_limit: int, context: int) -> Measured | InputError:
+        config = self._config
+        try:
+            tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template)
+            tools = describe_tools(tokenizer, config.environment)
+            encode = partial(encode_prompt, tokenizer, system_prompt=config.dataset.system_prompt, tools=tools)
+            training = self._longest(Lengths(encode, training_limit)) if config.max_req_tokens == AUTO else 0
+            held_out = max((len(ids) for _, ids in read_held_out(config, encode, context)), default=0)
+        except InputError as error:
+            return error
+        return Measured(
+            training, held_out, any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))
+        )
+
+    def _longest(self, lengths: Lengths) -> int:
+        source, longest, spent = self._config.dataset, 0, 0
+        rows = islice(read_rows(source), HEAD_ROWS if source.streaming else None)
+        for row in heapq.nlargest(_ROWS, filter(lengths.may_fit, rows), key=text_bytes):
+            with suppress(InputError):  # The dataset actor says what is wrong with a row.
+                longest = max(longest, len(lengths.fitting(row) or ()))
+            if longest and (spent := spent + text_bytes(row)) > _BYTES:
+                break
+        return longest

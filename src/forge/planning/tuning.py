@@ -1,0 +1,282 @@
+"""Settles every `auto` of speed, memory or rounding: the fastest values that fit the devices.
+
+Memory goes, in this order, to what the longest sequence needs, a third of the rest to the policy's KV cache, then to
+a micro-batch that keeps the device busy, the rest of the cache, fewer collectives, and a larger micro-batch.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, Generic
+
+from forge.config.algorithms import SameConfig
+from forge.config.schema import AUTO, Config
+from forge.generation.spec import USUAL_BATCH_SIZE
+from forge.planning.advice import Changes, changed
+from forge.planning.estimate import Estimate, size
+from forge.planning.footprint import Footprint
+from forge.planning.placement import Placement, Seating
+from forge.planning.serving import CacheNeeds, sequences_in_flight
+from forge.planning.shape import Shape
+from forge.planning.workload import group_tokens, longest_sequence, run_seconds, step_tokens
+
+TOKENS, RECOMPUTED = "trainer.max_tokens_per_microbatch", "trainer.activation_checkpointing"
+_MOMENTS = "trainer.optimizer.moments_dtype"
+_OFFLOAD_STATE, _OFFLOAD_INPUTS = "trainer.offload.state", "trainer.offload.activations"
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Of a micro-batch on one kind of device, in tokens."""
+
+    efficient: int
+    """Below it, recomputing blocks costs less than more and smaller passes do."""
+    busy: int
+    """Above it, memory does more good elsewhere."""
+    most: int
+
+
+_ON_A_GPU, _ON_A_CPU = _Sizes(4096, 8192, 32768), _Sizes(1024, 2048, 8192)
+_UNIT, _FEWEST_TOKENS = 512, 1024
+_LARGEST_BATCH = 1024
+# Compiling takes about a minute, and saves about a quarter of each step.
+_WORTH_COMPILING_S = 240
+# The rest of a host's memory is for each role's Python, checkpoints on their way to the disk, and other programs.
+_HOST_SHARE = 0.7
+# The rest of a GPU is for errors in the estimates of the policy and the reference, which cannot split their work.
+_GPU_SHARE = 0.98
+# A worker of vLLM's own takes about 10 s to start, and a core.
+_WORTH_A_WORKER_S, _CORES_FOR_A_WORKER = 60, 8
+
+# What is given up when no micro-batch is small enough, from the least loss.
+_SAVINGS: tuple[Changes, ...] = (
+    {},
+    {_MOMENTS: "bfloat16"},
+    {_MOMENTS: "bfloat16", _OFFLOAD_INPUTS: True},
+    {_OFFLOAD_STATE: True},
+    {_OFFLOAD_STATE: True, _OFFLOAD_INPUTS: True},
+)
+_NO_SAVING: Changes = {_MOMENTS: "float32", _OFFLOAD_STATE: False, _OFFLOAD_INPUTS: False}
+_FEWER_COLLECTIVES = {
+    "trainer.defer_fsdp_grad_sync": (True, "whole gradients"),
+    "trainer.reshard_after_forward": (False, "the gathered weights"),
+    "trainer.reshard_experts_after_forward": (False, "the gathered experts"),
+}
+
+
+@dataclass(frozen=True)
+class Tuning(Generic[SameConfig]):
+    config: SameConfig
+    seating: Seating
+    """With the engine's settings, and the reasons for every choice."""
+    estimate: Estimate
+    trainer_bytes: int | None
+    """The most that torch may take for a rank of the trainer, where other roles need the rest of its GPU."""
+
+
+class Tuner(Generic[SameConfig]):
+    def __init__(self, config: SameConfig, shape: Shape, seating: Seating, max_tokens: int = 0) -> None:
+        """The config's lengths are settled. `max_tokens` is the policy's limit, if evaluation has raised it."""
+        self._given: SameConfig = config
+        self._config: SameConfig = config
+        self._shape, self._seating = shape, seating
+        self._footprint = Footprint(config, shape, seating, max_tokens or longest_sequence(config))
+        self._on_gpu = seating.roles["trainer"].on_gpus
+        self._sizes = _ON_A_GPU if self._on_gpu else _ON_A_CPU
+        self._seconds = run_seconds(config, shape)
+        self._reasons: dict[str, str] = {}
+        self._cache = CacheNeeds(1, 0, 0)
+        self._choose_compiling()
+        if isinstance(config, Config):
+            self._choose_batches(config)
+        self._choose_savings()
+
+    def least(self) -> Estimate:
+        """With the smallest micro-batches that a run would fall back to. If this does not fit, nothing does."""
+        return self._estimate({TOKENS: min(self._budgets()[-1], _FEWEST_TOKENS), RECOMPUTED: True})
+
+    def tightest(self) -> Estimate:
+        """With the least memory that the user's own values allow."""
+        return self._estimate(self._ladder()[-1])
+
+    def tune(self) -> Tuning[SameConfig]:
+        ladder, cache = self._ladder(), self._cache
+        pool = cache.least + self._spare(self.tightest(), "policy")
+        reserved = cache.within(pool / 3)
+        self._config = changed(self._config, self._fastest([r for r in ladder if r[TOKENS] <= self._busy()], reserved))
+        cache_bytes = cache.within(reserved + self._spare(self._estimate({}, reserved), "policy"))
+        self._choose_collectives(cache_bytes)
+        self._choose_microbatch(self._fastest(ladder, cache_bytes))
+        estimate = self._estimate({}, cache_bytes)
+        seating = self._with_engine(int(cache_bytes)) if isinstance(self._seating, Placement) else self._seating
+        seating = replace(seating, reasons=seating.reasons | self._reasons)
+        return Tuning(self._config, seating, estimate, self._trainer_bytes(estimate))
+
+    def _is_auto(self, key: str) -> bool:
+        return attrgetter(key)(self._given) == AUTO
+
+    def _choose(self, key: str, value: Any, why: str) -> None:
+        """A value that the user has given wins."""
+        if not self._is_auto(key):
+            value, why = attrgetter(key)(self._given), "as configured"
+        self._config = changed(self._config, {key: value})
+        self._reasons[key] = f"{str(value).lower()}, {why}"
+
+    def _estimate(self, changes: Changes, cache_bytes: float | None = None) -> Estimate:
+        cache_bytes = self._cache.least if cache_bytes is None else cache_bytes
+        return self._footprint.estimate(changed(self._config, changes), cache_bytes)
+
+    def _spare(self, estimate: Estimate, role: str) -> float:
+        """For each of the role's ranks, on its fullest device."""
+        return min(
+            (
+                (device.capacity * (_GPU_SHARE if device.is_gpu else _HOST_SHARE) - estimate.need(device))
+                / device.tenants[role]
+                for device in estimate.devices
+                if role in device.tenants and device.capacity
+            ),
+            default=math.inf,
+        )
+
+    def _fits(self, changes: Changes, cache_bytes: float) -> bool:
+        estimate = self._estimate(changes, cache_bytes)
+        return all(self._spare(estimate, role) >= -1 for role in ("trainer", "ref_model"))
+
+    def _fastest(self, rungs: list[Changes], cache_bytes: float) -> Changes:
+        return next((rung for rung in rungs if self._fits(rung, cache_bytes)), self._ladder()[-1])
+
+    def _choose_compiling(self) -> None:
+        hosts = [seat.host for role in self._seating.roles.values() for seat in role.all_seats if seat.gpu_ids]
+        length = f"the run is estimated at {self._seconds / 60:.1f} minutes"
+        obstacles = {
+            "as the trainer has no GPU": not self._on_gpu,
+            "as a host lacks Triton or a C compiler": not all(host.compiles for host in hosts),
+            f"as Forge has not tested it on a {self._shape.settings.get('model_type')}": not self._shape.listed,
+            f"as {length}, too short to repay it": self._seconds < _WORTH_COMPILING_S,
+        }
+        obstacle = next(filter(obstacles.get, obstacles), None)
+        self._choose("trainer.compile", not obstacle, obstacle or f"as {length}, which repays it")
+
+    def _choose_batches(self, config: Config) -> None:
+        roles, in_flight = self._seating.roles, sequences_in_flight(config)
+        most = _LARGEST_BATCH if roles["policy"].on_gpus else USUAL_BATCH_SIZE
+        rows = min(max(USUAL_BATCH_SIZE, math.ceil(in_flight / 16) * 16), most)
+        self._choose("policy.max_batch_size", rows, f"as a replica has up to {in_flight:,} episodes in flight")
+        if "ref_model" in roles and roles["ref_model"].on_gpus:
+            groups = math.ceil(config.prompts_per_step / config.services.ref_model.num_replicas)
+            self._choose("reference.groups_per_call", groups, "as a GPU waits for Python in a pass of one group")
+        elif "ref_model" in roles:
+            self._choose("reference.groups_per_call", 1, "as a CPU gains nothing from more, and repeats bit for bit")
+        assert isinstance(self._config, Config)
+        self._cache = self._footprint.cache_needs(self._config)
+
+    def _choose_savings(self) -> None:
+        """The first with which the run fits; or else the one that comes nearest."""
+        before, tried = self._config, []
+        for saving in _SAVINGS:
+            settings = {key: value for key, value in (_NO_SAVING | saving).items() if self._is_auto(key)}
+            self._config = changed(before, settings)
+            least = self.least()
+            if not saving or self._host_holds(least, settings):
+                tried.append((least.excess, settings))
+                if not least.excess:
+                    break
+        chosen = min(tried, key=lambda pair: pair[0])[1]
+        for key, usual in _NO_SAVING.items():
+            value = chosen.get(key, usual)
+            self._choose(key, value, "as there is no need to save memory" if value == usual else "as nothing else fits")
+
+    def _host_holds(self, estimate: Estimate, settings: Changes) -> bool:
+        if not (settings.get(_OFFLOAD_STATE) or settings.get(_OFFLOAD_INPUTS)):
+            return True
+        if settings.get(_OFFLOAD_INPUTS) and self._given.trainer.activation_checkpointing is False:
+            return False
+        offloaded = sum(estimate.roles["trainer"].memory.offloaded.values()) * self._given.actors.trainer.procs
+        return all(0 < offloaded < _HOST_SHARE * seat.host.memory for seat in self._seating.roles["trainer"].all_seats)
+
+    def _budgets(self) -> list[int]:
+        """From the largest. Groups are cut only at this size, so it stays within a rank's share of a step."""
+        if not self._is_auto(TOKENS):
+            return [self._given.trainer.max_tokens_per_microbatch]
+        most = self._sizes.most
+        if isinstance(self._given, Config):
+            most = min(most, math.ceil(step_tokens(self._given) / self._given.actors.trainer.ranks / _UNIT) * _UNIT)
+        return [*range(max(_FEWEST_TOKENS, most), _FEWEST_TOKENS - 1, -_UNIT)]
+
+    def _busy(self) -> int:
+        """Rounded up to whole groups, which are not cut to fill a micro-batch."""
+        busy, group = self._sizes.busy, group_tokens(self._given)
+        whole = math.ceil(math.ceil(busy / group) * group / _UNIT) * _UNIT if group < busy else busy
+        return max(whole, self._budgets()[-1])
+
+    def _ladder(self) -> list[Changes]:
+        """The micro-batches to try, from the fastest to the smallest in memory."""
+        return [{TOKENS: tokens, RECOMPUTED: blocks} for tokens, blocks in self._rungs(self._budgets())]
+
+    def _rungs(self, budgets: list[int]) -> Iterator[tuple[int, bool | int]]:
+        def each(sizes: Iterable[int], *choices: bool | int) -> Iterator[tuple[int, bool | int]]:
+            return ((tokens, blocks) for tokens in sizes for blocks in choices)
+
+        if not self._is_auto(RECOMPUTED) or self._config.trainer.offload.activations:
+            yield from each(budgets, self._config.trainer.resolved().activation_checkpointing)
+            return
+        efficient = max(min(self._sizes.efficient, budgets[0]), budgets[-1])
+        # With 0, only a sequence that is longer than the micro-batch recomputes.
+        yield from each((tokens for tokens in budgets if tokens >= efficient), False, 0)
+        yield from each([efficient], *range(1, self._shape.layers))
+        yield from each((tokens for tokens in budgets if tokens <= efficient), True)
+
+    def _choose_microbatch(self, rung: Changes) -> None:
+        tokens, blocks, layers = rung[TOKENS], rung[RECOMPUTED], self._shape.layers
+        if tokens < self._budgets()[0]:
+            why = "the most that fit" if blocks is False or blocks == 0 else "with which the rest fits"
+        else:
+            why = "as more would be no faster" if tokens == self._sizes.most else "which hold a rank's whole step"
+        self._choose(TOKENS, tokens, why)
+        longest = math.ceil(longest_sequence(self._given) / self._given.trainer.parallelism.cp)
+        most = changed(self._config, rung).trainer.recomputed_blocks(layers, longest)
+        if isinstance(blocks, bool):
+            why = "as the activations do not fit otherwise" if blocks else "as all activations fit"
+        else:
+            why = f"of {layers} blocks, the fewest that fit" + f"; {most} for the longest sequence" * (most > blocks)
+        self._choose(RECOMPUTED, blocks, why)
+
+    def _choose_collectives(self, cache_bytes: float) -> None:
+        trainer, ranks = self._given.trainer, self._given.actors.trainer.ranks
+        for key, (faster, held) in _FEWER_COLLECTIVES.items():
+            if "experts" in key and not 1 < trainer.parallelism.ep < ranks:
+                self._config = changed(self._config, {key: not faster} if self._is_auto(key) else {})
+            elif ranks == 1 or self._config.trainer.offload.state:
+                self._choose(key, not faster, "as the trainer has one rank" if ranks == 1 else "to save memory")
+            elif self._fits({key: faster}, cache_bytes):
+                self._choose(key, faster, f"which saves collectives, as {held} fit")
+            else:
+                self._choose(key, not faster, f"as {held} do not fit")
+
+    def _with_engine(self, cache_bytes: int) -> Placement:
+        assert isinstance(self._seating, Placement) and isinstance(self._config, Config)
+        engine, cache, policy = self._seating.engine, self._cache, self._seating.roles["policy"]
+        tokens = int(cache_bytes // cache.token_bytes)
+        why = cache.fixed_by or ("as no more can be in flight" if cache_bytes >= cache.wanted else "the most that fit")
+        self._reasons["policy's KV cache"] = f"{size(cache_bytes)} for {tokens:,} tokens, {why}"
+        engine = replace(engine, compiled=self._config.trainer.compile, cache_bytes=cache_bytes, cache_tokens=tokens)
+        if engine.name == "vllm" and policy.on_gpus and engine.tensor_parallel == 1:
+            cores = min(seat.host.cores for seat in policy.all_seats)
+            executor = self._config.policy.engine_args.get("distributed_executor_backend")
+            choices = {
+                f"{executor}, as configured": executor,
+                f"uni, as the host has only {cores} cores": cores < _CORES_FOR_A_WORKER,
+                "uni, as the run is too short to repay the start of a worker": self._seconds < _WORTH_A_WORKER_S,
+            }
+            other = next(filter(choices.get, choices), None)
+            self._reasons["vLLM's executor"] = other or "mp, which schedules a token while a worker launches the last"
+            engine = replace(engine, separate_worker=not other)
+        return replace(self._seating, engine=engine)
+
+    def _trainer_bytes(self, estimate: Estimate) -> int | None:
+        shared = any(d.is_gpu and "trainer" in d.tenants and len(d.tenants) > 1 for d in estimate.devices)
+        if not shared or math.isinf(spare := self._spare(estimate, "trainer")) or self.least().excess:
+            return None
+        trainer = estimate.roles["trainer"]
+        return int(trainer.memory.peak - trainer.memory.parts.get("dispatch buffers", 0) + trainer.unused + spare)

@@ -1,0 +1,65 @@
+"""Settles the `auto` lengths from the model and the data alone, so that they are the same on all hardware."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Generic
+
+from forge.config.algorithms import SameConfig
+from forge.config.schema import AUTO, Config, given
+from forge.data.measuring import Measured, measure
+from forge.planning.advice import changed
+from forge.planning.families import Settings
+from forge.planning.workload import check_positions, context_length, longest_sequence
+
+ANSWER_TOKENS, REASONING_TOKENS = 1024, 8192
+ASSUMED_PROMPT_TOKENS = 1024
+_FEWEST_PROMPT_TOKENS, _UNIT = 256, 64
+# Only the rows with the most text are tokenised, and of a stream only the first.
+_HEADROOM, _STREAMS_HEADROOM = 1.25, 2
+
+
+@dataclass(frozen=True)
+class SettledLengths(Generic[SameConfig]):
+    config: SameConfig
+    max_tokens: int
+    """The longest sequence of the run, which may be a held-out prompt's."""
+    reasons: dict[str, str]
+
+
+def settle_lengths(config: SameConfig, settings: Settings, tokenizer_folder: str | None) -> SettledLengths[SameConfig]:
+    """`settings` are the model's config.json. With no tokenizer the data is not read, and its prompts are assumed."""
+    if not isinstance(config, Config):
+        check_positions(config, settings)
+        return SettledLengths(config, longest_sequence(config), {})
+    context = context_length(settings) or sys.maxsize
+    shortest = {"max_req_tokens": given(config.max_req_tokens, 1), "max_res_tokens": given(config.max_res_tokens, 1)}
+    check_positions(changed(config, shortest), settings)
+    room = context - given(config.max_res_tokens, min(ANSWER_TOKENS, context // 2))
+    found = Measured(0, 0, reasons=False)
+    if tokenizer_folder and (config.eval.path or AUTO in (config.max_req_tokens, config.max_res_tokens)):
+        found = measure(config, tokenizer_folder, room, context)
+
+    prompt, response, reasons = config.max_req_tokens, config.max_res_tokens, {}
+    if prompt == AUTO and tokenizer_folder:
+        wanted = found.training * (_STREAMS_HEADROOM if config.dataset.streaming else _HEADROOM)
+        # Where no prompt fits, the dataset actor's refusal then names the model's own limit.
+        rounded = math.ceil(wanted / _UNIT) * _UNIT if wanted or context == sys.maxsize else room
+        prompt = min(max(_FEWEST_PROMPT_TOKENS, rounded), room)
+        reasons["max_req_tokens"] = f"{prompt}, as the longest prompt that was measured has {found.training}"
+    elif prompt == AUTO:
+        prompt = min(ASSUMED_PROMPT_TOKENS, room)
+        reasons["max_req_tokens"] = f"{prompt}, assumed, as the data or the tokenizer cannot be read here"
+    if response == AUTO:
+        turns = config.environment.max_turns if config.environment.in_use else 1
+        wanted = max(ANSWER_TOKENS * turns, REASONING_TOKENS * found.reasons)
+        response = min(wanted, context - prompt)
+        why = (
+            "the model reasons"
+            if found.reasons
+            else f"that is room for {f'{turns} turns' if turns > 1 else 'an answer'}"
+        )
+        why = why if response == wanted else f"the model has only {context} positions"
+        reasons["max_res_tokens"] = f"{response}, as {why}"
+    settled = changed(config, {"max_req_tokens": prompt, "max_res_tokens": response})
+    return SettledLengths(settled, min(max(prompt, found.held_out) + response, context), reasons)
