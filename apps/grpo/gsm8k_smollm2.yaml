@@ -7,7 +7,7 @@ dataset:
 eval: {path: openai/gsm8k, every: 0}
 rewards: [math]
 
-steps: 150
+steps: 100
 prompts_per_step: 32
 # It seldom solves a problem, and a group with no right answer teaches nothing.
 group_size: 16
@@ -17,7 +17,7 @@ policy:
   sampling_params: {temperature: 0.8}
 
 trainer:
-  optimizer: {lr: 6.0e-5, warmup_steps: 4}
+  optimizer: {lr: 3.0e-5, warmup_steps: 4}
 gates:
   - last(eval/avg_reward) > first(eval/avg_reward) + 0.03
   - mean(rl_trainer/gen_kl_error) < 1e-2

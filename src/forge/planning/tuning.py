@@ -1,6 +1,6 @@
 """Settles every `auto` of speed, memory or rounding: the fastest values that fit the devices.
 
-Memory goes, in this order, to what the longest sequence needs, a third of the rest to the policy's KV cache, then to
+Memory goes, in this order, to what the longest sequence needs, a quarter of the rest to the policy's KV cache, then to
 a micro-batch that keeps the device busy, the rest of the cache, fewer collectives, and a larger micro-batch.
 """
 
@@ -103,7 +103,7 @@ class Tuner(Generic[SameConfig]):
     def tune(self) -> Tuning[SameConfig]:
         ladder, cache = self._ladder(), self._cache
         pool = cache.least + self._spare(self.tightest(), "policy")
-        reserved = cache.within(pool / 3)
+        reserved = cache.within(pool / 4)
         self._config = changed(self._config, self._fastest([r for r in ladder if r[TOKENS] <= self._busy()], reserved))
         cache_bytes = cache.within(reserved + self._spare(self._estimate({}, reserved), "policy"))
         self._choose_collectives(cache_bytes)
