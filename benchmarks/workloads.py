@@ -84,8 +84,8 @@ class Workload:
 
 _MICROBATCH = "per_device_train_batch_size"
 WORKLOADS = {
-    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, {_MICROBATCH: 8}),
-    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, {_MICROBATCH: 4}),
+    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, {_MICROBATCH: 8, "bf16_reference": True}),
+    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, {_MICROBATCH: 4, "bf16_reference": True}),
     "gpu-random": Workload(QWEN3_1_7B, True, 16, 256, 4096, {_MICROBATCH: 2}, beta=0, stops=297),
     "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, {_MICROBATCH: 4}),
 }

@@ -17,6 +17,7 @@ policy:
   sampling_params: {temperature: 0.8}
 
 trainer:
+  # Its weights are large, so a smaller step seldom changes one in bfloat16. At 1e-4 it did not improve.
   optimizer: {lr: 3.0e-5, warmup_steps: 4}
 gates:
   - last(eval/avg_reward) > first(eval/avg_reward) + 0.03

@@ -33,7 +33,7 @@ _KNOWN = {
 _CAUSES = ("training", "checkpoint", "data", "generation", "rewards", "reference", "evaluation", "weights")
 _FOR_A_BATCH = ("data", "generation", "rewards", "reference")
 _ADVICE = {
-    "training": ("Training", "raise actors.trainer.procs or trainer.max_tokens_per_microbatch"),
+    "training": ("Training", "raise actors.trainer.procs"),
     "checkpoint": ("Copying checkpoints", "raise checkpoint.every"),
     "data": ("Waiting for prompts", "put the data on a faster disk"),
     "generation": ("Waiting for generation", "raise services.policy.num_replicas or lower max_res_tokens"),
