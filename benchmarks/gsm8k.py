@@ -55,8 +55,14 @@ def report(found: dict[str, Any]) -> None:
         print(f"{name}: {len(curve)} steps of {each:.2f} s from {curve[0][0]:.0f} s; reward {first:.3f} to {last:.3f}")
 
 
+def _smoothed(curve: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    windows = (curve[max(0, end - _SMOOTHED_STEPS) : end] for end in range(1, len(curve) + 1))
+    return [(window[-1][0], fmean(reward for _, reward in window)) for window in windows]
+
+
 def chart(found: dict[str, Any]) -> str:
-    points = [point for curve in found["curves"].values() for point in curve]
+    curves = {name: _smoothed(curve) for name, curve in found["curves"].items()}
+    points = [point for curve in curves.values() for point in curve]
     minutes, twentieths = math.ceil(max(s for s, _ in points) / 60), math.ceil(max(r for _, r in points) * 20) or 1
 
     def place(seconds: float, reward: float) -> tuple[int, int]:
@@ -72,9 +78,8 @@ def chart(found: dict[str, Any]) -> str:
         parts += [f'<path d="M{x} {y}h{_WIDTH}" stroke="#e3e5e8"/>', text(x - 8, y + 5, f"{level:.2f}", "end")]
     parts += [text(place(60 * n, 0)[0], _TOP + _HEIGHT + 20, str(n)) for n in range(minutes + 1)]
     parts.append(text(_LEFT + _WIDTH / 2, _TOP + _HEIGHT + 40, "Minutes from the start of the command"))
-    for name, curve in found["curves"].items():
-        windows = (curve[max(0, end - _SMOOTHED_STEPS) : end] for end in range(1, len(curve) + 1))
-        line = [place(window[-1][0], fmean(reward for _, reward in window)) for window in windows]
+    for name, curve in curves.items():
+        line = [place(*point) for point in curve]
         path = " ".join(f"{x},{y}" for x, y in line)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{_COLOURS[name]}" stroke-width="2"/>')
         parts.append(text(line[-1][0] + 6, line[-1][1] + 5, f"{name}, {len(curve)} steps", "start", _COLOURS[name]))

@@ -76,6 +76,11 @@ def test_compiling_is_left_out_with_the_reason(tuned, overrides, host, why):
     assert tuning.config.trainer.compile is False and why in tuning.seating.reasons["trainer.compile"]
 
 
+def test_vllm_is_compiled_with_lora_only_when_the_user_asks(tuned):
+    chosen, asked = tuned("trainer.lora.rank=8"), tuned("trainer.lora.rank=8", "trainer.compile=true")
+    assert chosen.config.trainer.compile and not chosen.seating.engine.compiled and asked.seating.engine.compiled
+
+
 def test_ranks_save_collectives_where_there_is_room(tuned):
     small, large = (tuned("actors.trainer.procs=4", model=m, gpus=8).config.trainer for m in ("Qwen3-1.7B", "Qwen3-8B"))
     assert (small.defer_fsdp_grad_sync, small.reshard_after_forward) == (True, False)

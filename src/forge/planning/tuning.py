@@ -260,7 +260,12 @@ class Tuner(Generic[SameConfig]):
         tokens = int(cache_bytes // cache.token_bytes)
         why = cache.fixed_by or ("as no more can be in flight" if cache_bytes >= cache.wanted else "the most that fit")
         self._reasons["policy's KV cache"] = f"{size(cache_bytes)} for {tokens:,} tokens, {why}"
-        engine = replace(engine, compiled=self._config.trainer.compile, cache_bytes=cache_bytes, cache_tokens=tokens)
+        compiled = self._config.trainer.compile
+        is_plain = not (self._shape.parameters.experts or self._config.trainer.lora.rank or engine.tensor_parallel > 1)
+        if compiled and self._is_auto("trainer.compile") and engine.name == "vllm" and not is_plain:
+            compiled = False
+            self._reasons["trainer.compile"] += "; not vLLM, as that is untested with experts, LoRA or several ranks"
+        engine = replace(engine, compiled=compiled, cache_bytes=cache_bytes, cache_tokens=tokens)
         if engine.name == "vllm" and policy.on_gpus and engine.tensor_parallel == 1:
             cores = min(seat.host.cores for seat in policy.all_seats)
             executor = self._config.policy.engine_args.get("distributed_executor_backend")
