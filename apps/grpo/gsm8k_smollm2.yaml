@@ -7,7 +7,7 @@ dataset:
 eval: {path: openai/gsm8k, every: 0}
 rewards: [math]
 
-steps: 100
+steps: 80
 prompts_per_step: 32
 # It seldom solves a problem, and a group with no right answer teaches nothing.
 group_size: 16
