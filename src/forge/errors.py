@@ -17,7 +17,14 @@ class BrokenReplica(RunError):
 
 
 class MicroBatchTooLarge(Exception):
-    """A rank ran out of memory where its peers cannot be rejoined. The argument is a size to try after a restart."""
+    """A rank ran out of memory where it cannot rejoin its peers. Its role is restarted with a limit of `tokens`."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__(tokens)
+        self.tokens = tokens
+
+    def __str__(self) -> str:
+        return f"it ran out of memory, so a micro-batch now has at most {self.tokens} tokens"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -408,3 +408,20 @@ def test_it_works_off_the_main_thread():
 def test_sympy_is_not_imported_until_a_formula_needs_it():
     code = "import sys, forge.rewards as r; print(r.math_reward('', '#### 7', 7), 'sympy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1.0 False\n"
+
+
+@pytest.mark.parametrize(
+    ("response", "truncated", "paid", "unpaid"),
+    [
+        ("Answer: 16 eggs are laid a day. She eats 3 and bakes", True, None, "16"),
+        ("Answer: 16 - 3 - 4 = 9 eggs are left.\nShe makes 9 * 2 = 18 dollars.", False, "18", "9"),
+        ("Answer: 16 - 3 - 4 = 9.\nShe makes 9 * 2 = 18 dollars.", False, "18", "9"),
+        ("First, the answer is 5 times the price. The price is 10, so the total is 50.", False, "50", "5"),
+        ("The answer is 18 dollars. That took 3", True, "18", "3"),
+        (r"I first thought \boxed{17}, but maybe not. Final: \boxed{18}", False, "18", "17"),
+        (r"\boxed{4:30 am}", False, "4:30 a.m.", "4:30 pm"),
+    ],
+)
+def test_only_a_value_that_is_given_as_the_result_is_paid(response, truncated, paid, unpaid):
+    assert math_reward("", response, unpaid, truncated=truncated) == 0
+    assert paid is None or math_reward("", response, paid, truncated=truncated) == 1

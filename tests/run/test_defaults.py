@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from forge.errors import InputError
+from forge.run.forecast import forecast
 from forge.run.preflight import preflight
 from tests import plain, tiny
 from tests.run.command import SAMPLE_REWARDS, Command
@@ -31,11 +32,25 @@ def test_lengths_take_in_the_prompts_and_leave_room_for_an_answer_within_the_con
     large, small = model_folder(max_position_embeddings=20_000), model_folder()
     data = rows(tmp_path / "data.jsonl", *[3] * 3000, 508, 30_000)
     assert lengths(large, data) == (640, 1024, 1664)
-    assert lengths(small, data) == (512, 512, 1024)
+    assert lengths(small, data) == lengths(small, rows(tmp_path / "long.jsonl", 10, 700)) == (512, 512, 1024)
     (tmp_path / "thinks.jinja").write_text(tiny.TEMPLATE + "{# <think> #}")
     assert lengths(large, data, f"chat_template={tmp_path / 'thinks.jinja'}") == (640, 8192, 8832)
     with pytest.raises(InputError, match="has 1024 positions"):
         lengths(small, data, "max_res_tokens=1024")
+
+
+def test_the_plan_refuses_a_held_out_prompt_that_the_run_would(model_folder, tmp_path):
+    data = rows(tmp_path / "data.jsonl", 3, 1030)
+    config = tiny.config(f"model={model_folder()}", f"dataset.path={data}", f"eval.path={data}", "max_res_tokens=auto")
+    with pytest.raises(InputError, match=r"data.jsonl:2: the held-out prompt has 1034 tokens"):
+        forecast(config)
+
+
+def test_a_reference_to_a_length_that_is_not_settled_yet_is_refused():
+    reward = "rewards=[{fn: length_penalty, options: {max_tokens: '${max_res_tokens}'}}]"
+    assert tiny.config(reward, "max_res_tokens=40").rewards[0]["options"] == {"max_tokens": 40}
+    with pytest.raises(InputError, match="set max_res_tokens"):
+        tiny.config(reward, "max_res_tokens=auto")
 
 
 @pytest.mark.actors
@@ -76,3 +91,12 @@ def test_running_out_of_memory_changes_no_weight_with_a_split_or_with_a_restart(
     norms = [one.metrics()[1]["rl_trainer/grad_norm"] for one in (split, restarted)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-4) and norms[0] > 0
     plain.assert_same_tensors(*(plain.load(one.folder / "model").state_dict() for one in (split, restarted)))
+
+
+@pytest.mark.actors
+def test_a_reference_that_splits_its_tokens_is_restarted_with_smaller_micro_batches(config, tmp_path):
+    ranks = ("actors.trainer.procs=2", "services.ref_model.procs=2", "trainer.parallelism.cp=2")
+    program = [str(Path(__file__).with_name("small_reference.py"))]
+    run = Command(config, tmp_path, *ranks, "steps=1", "eval.path=null", program=program, env=NO_GPU).finish()
+    assert {event["role"] for event in run.faults("restarted")} == {"ref_model"} and "ran out of memory" in run.out
+    assert run.metrics()[1]["rl_trainer/kl"] < 1e-9

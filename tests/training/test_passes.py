@@ -100,7 +100,7 @@ def with_split_experts(world, folder):
     plant(trainer.lm, "model.norm", False, 0)
     with pytest.raises(MicroBatchTooLarge) as raised:
         trainer.backward(tiny.groups())
-    return raised.value.args[0]
+    return raised.value.tokens
 
 
 @pytest.mark.actors

@@ -25,6 +25,10 @@ class ReferenceActor(ForgeActor):
     async def score_together(self, groups: list[Group]) -> list[Group]:
         return self._score(groups)
 
+    @endpoint
+    async def limit_microbatches(self, tokens: int) -> None:
+        self._reference.passes.limit(tokens)
+
     def _score(self, groups: list[Group]) -> list[Group]:
         with groups[0].prompt.metric_scope():
             return self._reference.score(groups)

@@ -53,9 +53,17 @@ def build(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str = "") ->
     with _explained(prefix):
         if missing := sorted(OmegaConf.missing_keys(merged)):
             raise InputError(f"the config must set {', '.join(prefix + key for key in missing)}")
+        _refuse_references_to_auto(merged, prefix)
         config = OmegaConf.to_object(merged)
     _convert_autos(config, prefix)
     return config
+
+
+def _refuse_references_to_auto(merged: Any, prefix: str) -> None:
+    """They are resolved now, and would give the word in place of the number that a run settles on later."""
+    for key in re.findall(r"\$\{([\w.]+)\}", str(_plain(merged))):
+        if OmegaConf.select(merged, key) == AUTO:
+            raise InputError(f"${{{key}}} refers to a key that is auto, and has no value yet; set {prefix}{key}")
 
 
 def _convert_autos(section: Any, prefix: str) -> None:

@@ -13,7 +13,7 @@ from forge.controller.hosts import Seat
 from forge.controller.provisioner import Provisioner
 from forge.controller.replica import Replica, ReplicaFailure, is_verdict
 from forge.controller.restarts import FaultEvent, Restarts
-from forge.errors import RunError
+from forge.errors import MicroBatchTooLarge, RunError
 
 TRIES = 3
 """For a call that raises while its replica lives."""
@@ -46,6 +46,8 @@ class Crew:
         self._rotation: list[Replica] = []
         self._keepers: dict[int, asyncio.Task[None]] = {}
         self._changes = Changes()
+        self.microbatch_limit: int | None = None
+        """What a replica that ran out of memory has asked for, to be given to those that start later."""
 
     @property
     def serving(self) -> list[Replica]:
@@ -114,6 +116,10 @@ class Crew:
             except ActorError as error:
                 if not self._restarts or is_verdict(error):
                     raise
+                if isinstance(error.exception, MicroBatchTooLarge):
+                    self.microbatch_limit = error.exception.tokens
+                    replica.fail(str(error.exception))
+                    continue
                 await replica.probe()
                 errors += replica.healthy
                 if errors == TRIES:

@@ -25,18 +25,18 @@ _ROWS, _BYTES = 2048, 4_000_000
 @dataclass(frozen=True)
 class Measured:
     training: int
-    """The tokens of the longest prompt that is within the limit. 0 if the config has its own `max_req_tokens`."""
+    """The tokens of the longest prompt that the model can hold. 0 if the config has its own `max_req_tokens`."""
     held_out: int
     reasons: bool
     """The chat template has a place for reasoning."""
 
 
-def measure(config: Config, tokenizer_folder: str, training_limit: int, context: int) -> Measured:
+def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
     async def in_a_worker() -> Measured | InputError:
         pool = WorkerPool(partial(_Measurer, config, tokenizer_folder), 1, config.stall_timeout_s, "stall_timeout_s")
         await pool.start()
         try:
-            return await pool.call("measure", training_limit, context)
+            return await pool.call("measure", context)
         except WorkerLost as loss:
             return InputError(f"the prompts could not be measured: {loss}")
         finally:
@@ -56,13 +56,13 @@ class _Measurer:
             os.environ["TRANSFORMERS_VERBOSITY"] = "error"
             sys.modules["torch"] = None  # type: ignore[assignment]
 
-    def measure(self, training_limit: int, context: int) -> Measured | InputError:
+    def measure(self, context: int) -> Measured | InputError:
         config = self._config
         try:
             tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template)
             tools = describe_tools(tokenizer, config.environment)
             encode = partial(encode_prompt, tokenizer, system_prompt=config.dataset.system_prompt, tools=tools)
-            training = self._longest(Lengths(encode, training_limit)) if config.max_req_tokens == AUTO else 0
+            training = self._longest(Lengths(encode, context - 1)) if config.max_req_tokens == AUTO else 0
             held_out = max((len(ids) for _, ids in read_held_out(config, encode, context)), default=0)
         except InputError as error:
             return error

@@ -236,7 +236,9 @@ class Tuner(Generic[SameConfig]):
         self._choose(TOKENS, tokens, why)
         longest = math.ceil(longest_sequence(self._given) / self._given.trainer.parallelism.cp)
         most = changed(self._config, rung).trainer.recomputed_blocks(layers, longest)
-        if isinstance(blocks, bool):
+        if self._given.trainer.offload.activations is True:
+            why = "as trainer.offload.activations needs it"
+        elif isinstance(blocks, bool):
             why = "as the activations do not fit otherwise" if blocks else "as all activations fit"
         else:
             why = f"of {layers} blocks, the fewest that fit" + f"; {most} for the longest sequence" * (most > blocks)

@@ -31,7 +31,7 @@ def truncation_advice(batch: Batch, config: Config) -> str | None:
     turns = f" or environment.max_turns={config.environment.max_turns}" if config.environment.in_use else ""
     return (
         f"most of its responses were truncated at max_res_tokens={config.max_res_tokens}{turns}; "
-        "leave room for a whole answer"
+        "leave room for a whole answer, in a run with another output_dir"
     )
 
 

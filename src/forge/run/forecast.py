@@ -15,6 +15,8 @@ from forge.controller.devices import usable_gpus
 from forge.controller.hosts import Host
 from forge.controller.launchers import MeshRequest, load_launcher
 from forge.controller.launchers.slurm_script import batch_script
+from forge.data.rows import eval_source
+from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
 from forge.planning.hardware import Hardware, asked_gpu, find_gpu
@@ -25,7 +27,7 @@ from forge.planning.shape import Shape, read_shape
 from forge.planning.tuning import Tuner
 from forge.run import resume
 from forge.run.capacity import find_remedies, seat_on
-from forge.run.lengths import settle_lengths
+from forge.run.lengths import SettledLengths, settle_lengths
 
 _DEFAULT_GPU = "h100-80gb"
 
@@ -41,10 +43,10 @@ def forecast(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
     shape = read_shape(find_model(config.model, with_weights=False))
-    config, reasons = _with_lengths(config, shape)
+    config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
-    tuning = Tuner(config, shape, seat_on(config, hardware)).tune()
+    tuning = Tuner(config, shape, seat_on(config, hardware), lengths.max_tokens).tune()
     seating, planned = tuning.seating, tuning.estimate
     advice = find_remedies(config, shape, hardware) if planned.excess else []
     sync = planned.sync and (
@@ -57,7 +59,7 @@ def forecast(
         "expert_parameters": shape.parameters.experts,
         "trained_parameters": (shape.adapters(lora) if lora.rank else shape.parameters).total,
         "gpu": hardware.gpu and {"name": hardware.gpu.name, "bytes": hardware.gpu.memory},
-        "chosen": reasons | seating.reasons,
+        "chosen": lengths.reasons | seating.reasons,
         "roles": {name: _role(name, config, seating, planned) for name in seating.roles},
         "devices": [asdict(device) | {"needed": round(planned.need(device))} for device in planned.devices],
         "checkpoint_bytes": checkpoint_bytes(tuning.config, shape),
@@ -71,14 +73,17 @@ def forecast(
     return found, "\n".join([*planned.problems(), remedies(advice)]) if planned.excess else None
 
 
-def _with_lengths(config: SameConfig, shape: Shape) -> tuple[SameConfig, dict[str, str]]:
-    """As a run settles them, if the data is needed for that and can be read."""
+def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConfig]:
+    """As a run does, if the data is needed for that, and it and the tokenizer are there."""
     config, reasons = resume.with_started_values(config)
-    lengths = settle_lengths(config, shape.settings, None)
+    tokenizer = None
     if isinstance(config, Config) and AUTO in (config.max_req_tokens, config.max_res_tokens):
         with suppress(InputError):
-            lengths = settle_lengths(config, shape.settings, find_tokenizer(config.tokenizer or config.model))
-    return lengths.config, reasons | lengths.reasons
+            for source in filter(None, (config.dataset, eval_source(config))):
+                next(read_records(source), None)
+            tokenizer = find_tokenizer(config.tokenizer or config.model)
+    lengths = settle_lengths(config, shape.settings, tokenizer)
+    return replace(lengths, reasons=reasons | lengths.reasons)
 
 
 def _hardware(config: Config | SftConfig, name: str | None, count: int | None) -> Hardware:

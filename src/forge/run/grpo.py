@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from forge.config.schema import Config
+from forge.controller.replica import Replica
 from forge.rl.types import Group, Slot
 from forge.run.journal import Journal
 from forge.run.ledger import Ledger
@@ -38,6 +39,7 @@ class GrpoSupervisor(Supervisor[Config]):
         self._weights = self._weight_sync()
         self._afterwards.callback(self._weights.remove_files)
         prepare = {"policy": self._weights.catch_up, "replay_buffer": self._batches.refill}
+        prepare["ref_model"] = self._limit_reference
         async with asyncio.TaskGroup() as tasks:
             starting = tasks.create_task(start_roles(self.plan, self._restarts, prepare, on_ready))
             tasks.create_task(self._weights.start())
@@ -46,6 +48,11 @@ class GrpoSupervisor(Supervisor[Config]):
         self._batches.connect(roles.replay_buffer)
         self._scaler.connect(self.plan.placement, roles)
         return roles
+
+    async def _limit_reference(self, replica: Replica) -> None:
+        reference = self._roles.ref_model if hasattr(self, "_roles") else None
+        if reference and (tokens := reference.crew.microbatch_limit):
+            await replica.call("limit_microbatches", tokens)
 
     def _weight_sync(self) -> WeightSync:
         placement = self.plan.placement

@@ -38,7 +38,7 @@ def settle_lengths(config: SameConfig, settings: Settings, tokenizer_folder: str
     room = context - given(config.max_res_tokens, min(ANSWER_TOKENS, context // 2))
     found = Measured(0, 0, reasons=False)
     if tokenizer_folder and (config.eval.path or AUTO in (config.max_req_tokens, config.max_res_tokens)):
-        found = measure(config, tokenizer_folder, room, context)
+        found = measure(config, tokenizer_folder, context)
 
     prompt, response, reasons = config.max_req_tokens, config.max_res_tokens, {}
     if prompt == AUTO and tokenizer_folder:
@@ -46,7 +46,10 @@ def settle_lengths(config: SameConfig, settings: Settings, tokenizer_folder: str
         # Where no prompt fits, the dataset actor's refusal then names the model's own limit.
         rounded = math.ceil(wanted / _UNIT) * _UNIT if wanted or context == sys.maxsize else room
         prompt = min(max(_FEWEST_PROMPT_TOKENS, rounded), room)
-        reasons["max_req_tokens"] = f"{prompt}, as the longest prompt that was measured has {found.training}"
+        why = f"the longest prompt that the model can hold has {found.training}"
+        if found.training > room:
+            why = f"answers need the rest of the model's {context} positions, though a prompt has {found.training}"
+        reasons["max_req_tokens"] = f"{prompt}, as {why}"
     elif prompt == AUTO:
         prompt = min(ASSUMED_PROMPT_TOKENS, room)
         reasons["max_req_tokens"] = f"{prompt}, assumed, as the data or the tokenizer cannot be read here"

@@ -204,8 +204,8 @@ class Supervisor(ABC, Generic[AnyConfig]):
         if not isinstance(error, ActorError) or getattr(error, "role", None) != trainer.role or is_verdict(error):
             raise error
         if isinstance(error.exception, MicroBatchTooLarge):
-            (self._microbatch_limit,) = error.exception.args
-            trainer.fail(f"it ran out of memory, so a micro-batch now has at most {self._microbatch_limit} tokens")
+            self._microbatch_limit = error.exception.tokens
+            trainer.fail(str(error.exception))
             return
         if (occasion := (self._batches.taken, type(error.exception))) in self._trainer_errors:
             self._doing("failing")

@@ -137,10 +137,8 @@ class Passes:
 
     def _overflow(self, microbatch: MicroBatch, error: Exception) -> _Overflow:
         frugal = self._lm.recomputed_blocks == self._blocks or not torch.is_grad_enabled()
-        smallest = (len(microbatch.episodes) == 1 and frugal) or 1 in (
-            len(microbatch),
-            self._config.max_tokens_per_microbatch,
-        )
+        alone = len(microbatch.episodes) == 1
+        smallest = (alone and frugal) or len(microbatch) == 1 or self._config.max_tokens_per_microbatch == 1
         return _Overflow(self._tokens(microbatch), smallest, str(error))
 
     def _reset_fsdp(self, overflow: _Overflow) -> None:

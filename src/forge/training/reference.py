@@ -19,18 +19,17 @@ class Reference:
         self._temperature = config.policy.sampling_params.temperature
         self._world = world
         self._lm = load_sharded(spec, config.trainer, world, trained=False)
-        self._passes = Passes(self._lm, config.trainer, world)
+        self.passes = Passes(self._lm, config.trainer, world)
         with torch.no_grad():
-            self._passes.warm_up(spec.max_tokens, self._temperature)
+            self.passes.warm_up(spec.max_tokens, self._temperature)
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """The groups with `ref_logprobs`, at the sampling temperature. All ranks call it together."""
         own: dict[tuple[int, int], tuple[float, ...]] = {}
         with Tracer("reference_perf/forward", track_memory=True):
-            for microbatch, logprobs in self._passes.run(
-                groups, lambda one: (one, self._lm(one, self._temperature)[0])
-            ):
+            results = self.passes.run(groups, lambda one: (one, self._lm(one, self._temperature)[0]))
+            for microbatch, logprobs in results:
                 parts = logprobs.cpu().split([len(episode.token_ids) for episode in episodes_of(microbatch, groups)])
                 own |= {place: tuple(part.tolist()) for place, part in zip(microbatch.episodes, parts, strict=True)}
         scored = {place: part for rank in self._world.gather(own) for place, part in rank.items()}

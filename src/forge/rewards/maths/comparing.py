@@ -9,6 +9,7 @@ MAX_ANSWER_CHARACTERS = 1000
 
 _IN_A_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _TIME_OF_DAY = re.compile(r"[012]?\d(?::[0-5]\d)+")
+_HALF_OF_DAY = re.compile(r"\d(?: |\\,|\\text\{ ?)*([apAP])\.?[mM]\b")
 _PERCENT = re.compile(r" ?(?:\\?%|percent)\Z")
 _OPERATION = re.compile(r"[\d)}] ?(?:[-+*^!(]|\\(?:times|cdot|div|left))|\d \d|sqrt|binom|log|sin|cos|tan")
 _MISSING = ("", "nan", "n/a", "null")
@@ -30,6 +31,8 @@ def is_readable(gold: str) -> bool:
 
 def same(gold: str, answer: str) -> bool:
     if len(answer) > MAX_ANSWER_CHARACTERS:
+        return False
+    if len({half.lower() for text in (gold, answer) for half in _HALF_OF_DAY.findall(text)}) > 1 and "," not in gold:
         return False
     if words := as_words(gold):
         if words in (as_words(answer), as_choice(answer)):

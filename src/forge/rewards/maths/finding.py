@@ -38,6 +38,9 @@ _SENTENCE_END = re.compile(r"[.!?]\s|\n|\.?\Z(?<!\0)|,? (?:as|since|because)\b")
 _CLAUSE = rf"(?:(?!{_BOX})[^<{{}}\n]|\{{[^{{}}]*\}}){{0,200}}?(?={_SENTENCE_END.pattern})"
 _ANNOUNCED_WORDS = re.compile(rf"{_ANSWER_IS}([^\W\d]{_CLAUSE})")
 _ANNOUNCED_CHOICE = re.compile(rf"{_ANSWER_IS}([(\[]?(?:[A-J]\b|[b-h]\b|a(?![\w ])){_CLAUSE})")
+# "Answer: 16 eggs are laid a day" and "Answer: 16 - 3 = 13" may only begin the working. A unit may follow a value.
+_ENDS_CLAUSE = re.compile(rf"(?: ?[^\W\d]+\b){{0,2}}?[^\w\n]*?(?:{_SENTENCE_END.pattern}|[,;(]|\b(?:or|and)\b)")
+_CALCULATION = re.compile(r"\d ?(?:[-+*/x]|\\times|\\cdot|\\div) ?\d[^a-z=]*=")
 _DENIES = re.compile(r"(?:(?:\bnot|n't)(?: be)?|\binstead of|\brather than) \Z", re.IGNORECASE)
 _DOUBTS = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)\b", re.I)
 _DECORATION = re.compile(r"\\text|\\q?quad|\\[][(), ]|[${}()]|\b[a-z]\s*=")
@@ -116,7 +119,8 @@ def _mentions(text: str) -> tuple[list[_Mention], str]:
             substance += "|[A-H]"  # A stray letter is no answer, unless it is offered as another choice.
         if not re.search(substance, content):
             continue
-        final = kind in _MARKS or (kind != "unclosed" and bool(_ANNOUNCES.search(before)))
+        announced = kind != "unclosed" and _ANNOUNCES.search(before) and not _CALCULATION.search(content)
+        final = kind in _MARKS or bool(announced and _ENDS_CLAUSE.match(text, match.end()))
         if final and open_ended:  # "#### 1" may be the start of "#### 18".
             final = bool(_SENTENCE_END.search(text, match.end()))
         if final or not _DENIES.search(before[-15:]):
@@ -139,7 +143,8 @@ def _with_neighbours(mentions: list[_Mention], index: int, tail: str, choice: bo
 def _side_by_side(left: _Mention, right: _Mention, goes_on: bool) -> bool:
     gap = _DECORATION.sub("", right.before)
     if left.marked and right.marked:
-        return bool(re.fullmatch(r"\W*(?:and\W*)?", gap) or (len(gap) < 60 and _DOUBTS.search(gap)))
+        sentence = re.split(r"[.!?]\s", gap)[-1]
+        return bool(re.fullmatch(r"\W*(?:and\W*)?", gap) or (len(gap) < 60 and _DOUBTS.search(sentence)))
     if re.search(r"\d.*=", left.text) and "=" in right.before + right.text:
         return False  # "2x = 36, or x = 18" is a step, and no choice.
     if len(gap) < 30 and (doubt := _DOUBTS.search(gap)):
