@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from forge.moe import experts, layers
 from forge.moe.dispatcher import Dispatched, Layout
 from forge.training import attention, causal_lm, parallel
+from forge.training.collectives import Collectives
 from forge.training.mesh import Mesh
 from forge.training.world import World
 
@@ -149,6 +150,7 @@ def fake_world(ranks: int) -> Iterator[World]:
         (experts, "_is_plain_swiglu", lambda _: True),
         (WeightedSwiglu, "apply", _swiglu),
         (World, "gather", lambda world, item: [item] * world.size),
+        (Collectives, "count", lambda _: 0),
         (parallel, "_fill", lambda *_: None),
         # A module swaps its fake parameters to move them, and would refuse as the fake mode has weak references.
         (weakref, "getweakrefs", lambda _: []),

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -76,8 +77,8 @@ class PackedAttention:
         self._device = device
         self._queries = [len(span.tokens) for span in spans]
         self._keys = [len(span.prefix) + len(span.tokens) for span in spans]
-        ranges = [torch.arange(part.start, part.stop) for span in spans for part in (span.prefix, span.tokens)]
-        self.sources = to_device(torch.cat(ranges), torch.long, device)
+        ranges = [np.arange(part.start, part.stop) for span in spans for part in (span.prefix, span.tokens)]
+        self.sources = to_device(np.concatenate(ranges), torch.long, device)
         """The token that each gathered key is a copy of."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
