@@ -50,9 +50,8 @@ def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
 class _Measurer:
     def __init__(self, config: Config, tokenizer_folder: str) -> None:
         self._config, self._tokenizer_folder = config, tokenizer_folder
-        if (
-            not config.environment.tools
-        ):  # The user's code may need torch, and a tokenizer starts twice as fast without.
+        # A tokenizer starts twice as fast without torch, but the user's tools may need it.
+        if not config.environment.tools:
             os.environ["TRANSFORMERS_VERBOSITY"] = "error"
             sys.modules["torch"] = None  # type: ignore[assignment]
 
@@ -66,9 +65,8 @@ class _Measurer:
             held_out = max((len(ids) for _, ids in read_held_out(config, encode, context)), default=0)
         except InputError as error:
             return error
-        return Measured(
-            training, held_out, any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))
-        )
+        reasons = any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))
+        return Measured(training, held_out, reasons)
 
     def _longest(self, lengths: Lengths) -> int:
         source, longest, spent = self._config.dataset, 0, 0

@@ -29,10 +29,9 @@ def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
 
 def unseen_token_ids(tokenizer: Any) -> frozenset[int]:
     """The special tokens that a response's text leaves out. Those around reasoning stay, for the rewards."""
-    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    tags = {
-        index for index, token in tokenizer.added_tokens_decoder.items() if token.content in ("<think>", "</think>")
-    }
+    added = tokenizer.added_tokens_decoder
+    special = {index for index, token in added.items() if token.special}
+    tags = {index for index, token in added.items() if token.content in ("<think>", "</think>")}
     return frozenset(special.union(tokenizer.all_special_ids) - tags)
 
 

@@ -57,12 +57,12 @@ def settle_lengths(config: SameConfig, settings: Settings, tokenizer_folder: str
         turns = config.environment.max_turns if config.environment.in_use else 1
         wanted = max(ANSWER_TOKENS * turns, REASONING_TOKENS * found.reasons)
         response = min(wanted, context - prompt)
-        why = (
-            "the model reasons"
-            if found.reasons
-            else f"that is room for {f'{turns} turns' if turns > 1 else 'an answer'}"
-        )
-        why = why if response == wanted else f"the model has only {context} positions"
+        if response < wanted:
+            why = f"the model has only {context} positions"
+        elif found.reasons:
+            why = "the model reasons"
+        else:
+            why = f"that is room for {turns} turns" if turns > 1 else "that is room for an answer"
         reasons["max_res_tokens"] = f"{response}, as {why}"
     settled = changed(config, {"max_req_tokens": prompt, "max_res_tokens": response})
     return SettledLengths(settled, min(max(prompt, found.held_out) + response, context), reasons)

@@ -81,7 +81,6 @@ class Supervisor(ABC, Generic[AnyConfig]):
         self._afterwards = ExitStack()  # Unwound once every process has stopped.
         self._activity = "starting"
         self._trainer_errors: set[tuple[int, type]] = set()
-        self._microbatch_limit: int | None = None
 
     @property
     @abstractmethod
@@ -204,7 +203,7 @@ class Supervisor(ABC, Generic[AnyConfig]):
         if not isinstance(error, ActorError) or getattr(error, "role", None) != trainer.role or is_verdict(error):
             raise error
         if isinstance(error.exception, MicroBatchTooLarge):
-            self._microbatch_limit = error.exception.tokens
+            self._roles.trainer.crew.microbatch_limit = error.exception.tokens
             trainer.fail(str(error.exception))
             return
         if (occasion := (self._batches.taken, type(error.exception))) in self._trainer_errors:
@@ -214,8 +213,8 @@ class Supervisor(ABC, Generic[AnyConfig]):
         trainer.fail(str(error))
 
     async def _attempt(self, algorithm: Algorithm) -> None:
-        if self._microbatch_limit:
-            await self._roles.trainer.limit_microbatches.call(self._microbatch_limit)
+        if tokens := self._roles.trainer.crew.microbatch_limit:
+            await self._roles.trainer.limit_microbatches.call(tokens)
         step, groups = await self._checkpoints.restore()
         if step or self._activity != "starting":
             self._console.say(f"going on from {f'the checkpoint of step {step}' if step else 'the start'}")
