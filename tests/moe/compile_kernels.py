@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from forge.generation.decode_kernel import attend_to_slots
 from forge.moe.kernels import barrier, layout, rows, swiglu
 from forge.training.attention import Layer
+from forge.training.logprob_kernel import logprobs_and_entropy
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -48,6 +49,8 @@ for layer in (Layer(0.1), Layer(0.1, 64, 30.0, torch.zeros(16))):
     attend_to_slots(
         cache[:3].repeat(1, 2, 1), cache, cache, torch.zeros(4, 9, dtype=torch.int32), places, places, layer
     )
+for dtype, vocabulary in ((torch.bfloat16, 151_936), (torch.float32, 49_152)):
+    logprobs_and_entropy(torch.zeros(3, vocabulary, dtype=dtype, requires_grad=True), places)[0].sum().backward()
 
 assert assembly.keys() == {
     "_attend",
@@ -59,8 +62,10 @@ assert assembly.keys() == {
     "_forward",
     "_backward",
     "_meet",
+    "_score",
+    "_differentiate",
 }
-for name in ("_spread", "_gather", "_forward", "_backward"):
+for name in ("_spread", "_gather", "_forward", "_backward", "_differentiate"):
     assert all("st.global.v4.b32" in ptx for ptx in assembly[name]), name
 assert all("ld.global.v4.b32" in ptx for ptx in assembly["_gather"])
 assert all(word in assembly["_meet"][0] for word in ("%globaltimer", ".sys", "release", "acquire"))

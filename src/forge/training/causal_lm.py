@@ -54,7 +54,7 @@ class CausalLM(nn.Module):
         self.compute_copies: ComputeCopies | None = None
         self.recomputed_blocks = 0
         """How many blocks the backward pass of the next micro-batch computes again."""
-        self._transform = LogitTransform()
+        self.transform = LogitTransform()
 
     @property
     def device(self) -> torch.device:
@@ -129,7 +129,7 @@ class CausalLM(nn.Module):
         return captured[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._transform(self.model.get_output_embeddings()(hidden).float())
+        return self.transform(self.model.get_output_embeddings()(hidden).float())
 
     def score(
         self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
@@ -150,7 +150,7 @@ class CausalLM(nn.Module):
     @torch.no_grad()
     def calibrate(self, max_tokens: int) -> None:
         """Learn from the model itself what follows its head, and whether sequences up to `max_tokens` pack."""
-        self._transform = self._measure_transform()
+        self.transform = self._measure_transform()
         self._require_causality()
         if reason := _known_obstacle(self.model, max_tokens) or self._failed_trial():
             notice(f"{self._name} cannot be packed ({reason}), so it runs one sequence a forward pass")

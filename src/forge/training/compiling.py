@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from forge.errors import InputError
 from forge.moe.layers import holds_experts
@@ -25,7 +27,8 @@ def compile_model(lm: CausalLM) -> None:
     torch._dynamo.config.recompile_limit = _VARIANTS
     for block in blocks_of(lm):
         block.forward = _compiled(block.forward)
-    lm.score = _compiled(lm.score)  # type: ignore[method-assign]
+    has_kernel = lm.device.type == "cuda" and lm.transform.cap is None
+    lm.score = partial(_score_by_kernel, lm) if has_kernel else _compiled(lm.score)  # type: ignore[method-assign]
     for module in lm.modules():
         if any(map(holds_experts, module.children())):
             # Routers get hooks later, which compiled code would not notice, and experts have kernels of their own.
@@ -35,6 +38,16 @@ def compile_model(lm: CausalLM) -> None:
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # That fusion depends on the number of tokens, and would have each block compiled again at its thresholds.
     return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
+
+
+def _score_by_kernel(
+    lm: CausalLM, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    from forge.training.logprob_kernel import logprobs_and_entropy
+
+    logits = lm.model.get_output_embeddings()(hidden)
+    logprobs, entropy = logprobs_and_entropy(logits, targets, lm.transform.scale / temperature)
+    return logprobs, entropy if entropy_gradient else entropy.detach()
 
 
 def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
