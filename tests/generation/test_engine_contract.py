@@ -185,6 +185,32 @@ def test_each_token_carries_the_version_that_drew_it(serving):
             torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=0)
 
 
+def test_a_paused_engine_takes_requests_and_weights_and_draws_nothing_until_it_goes_on(serving):
+    first = serving.serve()
+    before, second = serving.version, copy.deepcopy(first)
+    second.lm_head.weight.data = first.lm_head.weight.roll(1, 0)
+    requests = Request(PROMPT, 2, 400), Request(PROMPT[:3], 2, 1)
+
+    async def pause_while_generating():
+        running = [serving.engine.generate(requests[0])]
+        await asyncio.sleep(0.05)
+        await serving.engine.set_paused(True)
+        running.append(serving.engine.generate(requests[1]))
+        await asyncio.sleep(0.3)
+        version = await serving.send(dict(second.named_parameters()))
+        assert not (await asyncio.wait(running, timeout=0.5))[0]
+        await serving.engine.set_paused(False)
+        return version, *await asyncio.gather(*running)
+
+    after, interrupted, queued = serving.run(pause_while_generating())
+    assert_drawn_from(second, requests[1], queued)
+    assert {episode.policy_versions for episode in queued} == {(after,)}
+    for episode in interrupted:
+        old, new = (plain.logprobs(model, PROMPT, episode.token_ids) for model in (first, second))
+        expected = old.where(torch.tensor(episode.policy_versions) == before, new)
+        torch.testing.assert_close(torch.tensor(episode.logprobs), expected, atol=TOLERANCE, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("engine", "architecture", "ranks"),
     [

@@ -76,6 +76,24 @@ def test_compiling_is_left_out_with_the_reason(tuned, overrides, host, why):
     assert tuning.config.trainer.compile is False and why in tuning.seating.reasons["trainer.compile"]
 
 
+@pytest.mark.parametrize(
+    ("overrides", "host", "why"),
+    [
+        ([], {}, "true"),
+        ([], {"gpus": 0}, "false, as the policy does not run on the trainer's GPUs"),
+        ([], {"gpus": 3}, "false, as the policy does not run on the trainer's GPUs"),
+        (["max_policy_age=0"], {}, "false, as nothing is sampled"),
+        (["environment.fn=game.py:play"], {}, "false, as the environment"),
+        (["policy.engine=torch"], {}, "false, as this engine"),
+        ([], {"model": "Qwen3-0.6B"}, "false, as this engine or model"),
+    ],
+)
+def test_the_policy_pauses_only_where_it_and_the_trainer_each_fill_the_same_gpu(tuned, overrides, host, why):
+    tuning = tuned(*overrides, **host)
+    assert tuning.config.policy.pause_for_training is (why == "true")
+    assert tuning.seating.reasons["policy.pause_for_training"].startswith(why)
+
+
 def test_vllm_is_compiled_with_lora_only_when_the_user_asks(tuned):
     chosen, asked = tuned("trainer.lora.rank=8"), tuned("trainer.lora.rank=8", "trainer.compile=true")
     assert chosen.config.trainer.compile and not chosen.seating.engine.compiled and asked.seating.engine.compiled
@@ -97,6 +115,7 @@ def test_every_value_that_the_user_gives_wins(tuned):
         "trainer.offload.state": "true",
         "trainer.optimizer.moments_dtype": "bfloat16",
         "policy.max_batch_size": "24",
+        "policy.pause_for_training": "false",
         "reference.groups_per_call": "2",
     }
     engine_args = "policy.engine_args={distributed_executor_backend: uni, gpu_memory_utilization: 0.25}"

@@ -62,8 +62,10 @@ def test_at_age_0_kills_stops_and_resumes_change_no_bit(config, tmp_path):
     assert "has finished its 36 steps" in start().finish().out
 
 
-def test_with_replicas_and_overlap_no_prompt_is_skipped_or_trained_twice(config, tmp_path):
+@pytest.mark.parametrize("pauses", [False, pytest.param(True, marks=pytest.mark.large)])
+def test_with_replicas_and_overlap_no_prompt_is_skipped_or_trained_twice(config, tmp_path, pauses):
     settings = (*PACED, "loss.beta=0", "services.policy.num_replicas=2", "checkpoint.every=5", "dataset.shuffle=false")
+    settings += (f"policy.pause_for_training={pauses}",)
     with Command(config, tmp_path, *settings, "steps=100000") as run:
         run.wait_for_step(2)
         run.outlive(signal.SIGKILL, "policy", replica=1)
@@ -181,3 +183,46 @@ def test_a_requests_own_error_is_no_dead_replica_but_the_trainers_is(config, tmp
     assert failure["role"] == "trainer" and "trainer hiccups" in failure["text"]
     assert "dataset.prompt is tried again, after OSError('dataset hiccups')" in run.out
     assert [row["step"] for row in run.metrics()] == [0, 1, 2, 3] and (tmp_path / "checkpoints/step_3").is_dir()
+
+
+# The trainer dies in step 2, while requests of step 3 wait in a paused policy.
+DYING = """
+import asyncio, os, sys, time
+from pathlib import Path
+from apps.grpo import main
+from forge.run import roles
+
+class Policy(roles.PolicyActor):
+    async def _generate(self, prompts, in_rounds):
+        while prompts[0].slot.step == 3 and not (FOLDER / "training").exists():
+            await asyncio.sleep(0.01)
+        groups = await super()._generate(prompts, in_rounds)
+        if not prompts[0].held_out:
+            (FOLDER / f"sampled{prompts[0].slot.step}").touch()
+        return groups
+
+class Trainer(roles.TrainerActor):
+    def setup(self):
+        super().setup()
+        train_step = self._trainer.train_step
+        self._trainer.train_step = lambda batch: (die_once(batch.step), train_step(batch))
+
+def die_once(step):
+    if step == 2 and not (FOLDER / "training").exists():
+        (FOLDER / "training").touch()
+        time.sleep(3)
+        (FOLDER / "seen").write_text(" ".join(sorted(path.name for path in FOLDER.glob("sampled*"))))
+        os._exit(1)
+
+FOLDER = Path(sys.argv[2].partition("=")[2])
+roles.PolicyActor, roles.TrainerActor = Policy, Trainer
+main.launch(main.grpo)
+"""
+
+
+def test_a_policy_that_pauses_for_training_goes_on_when_the_trainer_dies(config, tmp_path):
+    settings = ("loss.beta=0", "policy.pause_for_training=true", "steps=4")
+    run = Command(config, tmp_path, *settings, program=("-c", DYING)).finish()
+    assert (tmp_path / "seen").read_text() == "sampled1 sampled2"
+    assert [event["role"] for event in run.faults("failed")] == ["trainer"]
+    assert [row["step"] for row in run.metrics()] == [0, 1, 2, 3, 4]

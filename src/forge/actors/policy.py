@@ -70,6 +70,10 @@ class PolicyActor(ForgeActor):
         return [Group(prompt, tuple(episodes)) for prompt, episodes in zip(prompts, sampled, strict=True)]
 
     @concurrent_endpoint
+    async def set_paused(self, paused: bool) -> None:
+        await self._engine.set_paused(paused)
+
+    @concurrent_endpoint
     async def fetch_weights(self, via: ChannelSpec, manifest: Manifest) -> Manifest:
         """Bring a version to this host, for all of its replicas."""
         with metric_scope(manifest.version):

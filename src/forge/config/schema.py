@@ -145,6 +145,8 @@ class PolicyConfig:
     """Handed to vLLM's `AsyncEngineArgs`."""
     max_batch_size: Any = auto(int)
     """The most sequences that a replica decodes at once."""
+    pause_for_training: Any = auto(bool)
+    """Draw no tokens while the trainer takes a step. It saves time only where the two share a GPU."""
 
 
 @dataclass

@@ -47,6 +47,9 @@ class Engine(Protocol):
         changes nothing, and after one that fails half-way no token is drawn. One call at a time.
         """
 
+    async def set_paused(self, paused: bool) -> None:
+        """While it is paused the engine starts no decode step. It still takes requests and weights."""
+
     async def close(self) -> None: ...
 
 

@@ -52,6 +52,8 @@ class TorchEngine:
         self._arrived: list[Sequence[Sample]] = []
         self._open: dict[asyncio.Future[list[Episode]], Sequence[Sample]] = {}
         self._loop: asyncio.Task[None] | None = None
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
 
     def generate(self, request: Request) -> asyncio.Future[list[Episode]]:
         require_weights(self._version)
@@ -66,6 +68,7 @@ class TorchEngine:
     async def _serve(self) -> None:
         waiting: deque[Sequence[Sample]] = deque()
         while self._open:
+            await self._unpaused.wait()
             # Handed over only between steps, so requests that arrive together start together.
             waiting += self._arrived
             self._arrived.clear()
@@ -94,6 +97,9 @@ class TorchEngine:
             self._decoder = BatchingDecoder(self.lm, *self._limits) if self.lm.packs else GroupDecoder(self.lm)
         with recording(self._recorded) as routed:
             self._decoder.step(waiting, require_weights(self._version), routed)
+
+    async def set_paused(self, paused: bool) -> None:
+        (self._unpaused.clear if paused else self._unpaused.set)()
 
     async def load_weights(self, manifest: Manifest) -> float:
         return await self._run(self._load, manifest)

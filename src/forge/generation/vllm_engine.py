@@ -70,6 +70,7 @@ class VllmEngine:
         self._spec = spec
         self._version: int | None = None
         self._loads = 0
+        self._paused = False
         self._ids = count()
         self._swapping = asyncio.Lock()
         # For each running request and each of its samples: every version, and the token from which it serves.
@@ -140,16 +141,28 @@ class VllmEngine:
         checking = await self._llm.collective_rpc("check_forge_weights", args=(message,))
         async with self._swapping:
             began = time.perf_counter()
-            # Not `pause_generation`, which sleeps for 20 ms; `_mark_running` waits for what that is meant to.
-            await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
+            await self._pause()
             # Should the load fail half-way, decoding stays paused until one succeeds.
             self._version = None
             await self._llm.collective_rpc("load_forge_weights")
             self._version = manifest.version
             self._loads += 1
             await self._mark_running(manifest.version)
-            await self._llm.resume_generation()
+            await self._resume()
             return time.perf_counter() - began + max(checking)
+
+    async def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        async with self._swapping:
+            await self._while_alive(self._pause() if self._paused else self._resume())
+
+    async def _pause(self) -> None:
+        # Not `pause_generation`, which sleeps for 20 ms; `_mark_running` waits for what that is meant to.
+        await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
+
+    async def _resume(self) -> None:
+        if self._version is not None and not self._paused:
+            await self._llm.resume_generation()
 
     async def _mark_running(self, version: int) -> None:
         """Note where each running sample passes to `version`. vLLM 0.26 has no public way to ask."""

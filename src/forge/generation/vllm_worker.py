@@ -154,4 +154,22 @@ def _keep_rendezvous_on_loopback() -> None:
     handlers["tcp"] = handler
 
 
+def _use_own_logprob_kernel() -> None:
+    """vLLM's reads a row twice, 1,024 logits at a time, which is slow however few rows there are."""
+    from vllm.v1.worker.gpu.sample import logprob
+
+    from forge.training.logprob_kernel import logprobs_and_entropy
+
+    original = logprob.compute_token_logprobs
+
+    def compute(logits: Tensor, token_ids: Tensor) -> Tensor:
+        if token_ids.shape[1] != 1:  # As vLLM's warm-up asks.
+            return original(logits, token_ids)
+        return logprobs_and_entropy(logits, token_ids[:, 0])[0][:, None]
+
+    logprob.compute_token_logprobs = compute
+
+
 _keep_rendezvous_on_loopback()
+if current_platform.is_cuda():
+    _use_own_logprob_kernel()

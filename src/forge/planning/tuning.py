@@ -48,6 +48,8 @@ _HOST_SHARE = 0.7
 _GPU_SHARE = 0.98
 # A worker of vLLM's own takes about 10 s to start, and a core.
 _WORTH_A_WORKER_S, _CORES_FOR_A_WORKER = 60, 8
+# With fewer parameters a decode step waits for Python, and the trainer can use that time.
+_PARAMETERS_TO_FILL_A_GPU = 1.5e9
 
 # What is given up when no micro-batch is small enough, from the least loss.
 _SAVINGS: tuple[Changes, ...] = (
@@ -90,6 +92,7 @@ class Tuner(Generic[SameConfig]):
         self._choose_compiling()
         if isinstance(config, Config):
             self._choose_batches(config)
+            self._choose_pausing(config)
         self._choose_savings()
 
     def least(self) -> Estimate:
@@ -170,6 +173,24 @@ class Tuner(Generic[SameConfig]):
             self._choose("reference.groups_per_call", 1, "as a CPU gains nothing from more, and repeats bit for bit")
         assert isinstance(self._config, Config)
         self._cache = self._footprint.cache_needs(self._config)
+
+    def _choose_pausing(self, config: Config) -> None:
+        """Processes take turns on a GPU, so a decode step beside the trainer is no gain, and later ones are fuller."""
+        assert isinstance(self._seating, Placement)
+        policy, trainer = (
+            {(seat.host.name, gpu) for seat in self._seating.roles[role].all_seats for gpu in seat.gpu_ids}
+            for role in ("policy", "trainer")
+        )
+        is_small = self._shape.parameters.total < _PARAMETERS_TO_FILL_A_GPU
+        obstacles = {
+            "as the policy does not run on the trainer's GPUs alone": not policy or not policy <= trainer,
+            "as nothing is sampled during training at age 0": config.max_policy_age == 0,
+            "as the environment's turns overlap training": config.environment.in_use,
+            "as this engine or model leaves the GPU idle at times": self._seating.engine.name != "vllm" or is_small,
+        }
+        obstacle = next(filter(obstacles.get, obstacles), None)
+        why = obstacle or "as the policy and the trainer would only slow each other on one GPU"
+        self._choose("policy.pause_for_training", not obstacle, why)
 
     def _choose_savings(self) -> None:
         """The first with which the run fits; or else the one that comes nearest."""

@@ -46,6 +46,7 @@ MAY_CHANGE = (
     "policy.engine",
     "policy.engine_args",
     "policy.max_batch_size",
+    "policy.pause_for_training",
     "reference",
     "trainer.dtype",
     "trainer.compile",

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from forge.config.schema import given
+from forge.controller.replica import Replica, ReplicaFailure
 from forge.observability import metrics
 from forge.rl.dynamic_sampling import DynamicSampling
 from forge.rl.idleness import IdleSteps
@@ -87,7 +89,14 @@ class Run:
 
     async def train_step(self, batch: Batch) -> None:
         """Each rank of the trainer is sent only what it computes."""
-        await self.trainer.train_step.scatter(deal(batch, self.config, self.config.actors.trainer.ranks))
+        shares = deal(batch, self.config, self.config.actors.trainer.ranks)
+        pausing = self.policy.crew.serving if given(self.config.policy.pause_for_training, False) else []
+        try:
+            await _set_paused(pausing, True)
+            await self.trainer.train_step.scatter(shares)
+        finally:
+            # Also after a cancellation, as a roll-back waits for the requests that are in flight.
+            await asyncio.shield(_set_paused(pausing, False))
 
     async def push_weights(self) -> Snapshot:
         """Snapshot the trainer's weights, and a checkpoint if one is due. Training may go on when it returns."""
@@ -132,3 +141,11 @@ class Run:
         size = -(-len(prompts) // max(len(self.policy.crew.serving), 1))
         calls = (self.policy.generate_together.route(prompts[i : i + size]) for i in range(0, len(prompts), size))
         return [group for part in await asyncio.gather(*calls) for group in part]
+
+
+async def _set_paused(replicas: list[Replica], paused: bool) -> None:
+    async def tell(replica: Replica) -> None:
+        with suppress(ReplicaFailure):  # Its successor starts unpaused.
+            await replica.call("set_paused", paused)
+
+    await asyncio.gather(*map(tell, replicas))
