@@ -54,6 +54,8 @@ def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any
     bf16_reference = settings.pop("bf16_reference", False)
     # Each block is compiled on its own, as Forge's are, and not all of them as one graph.
     os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "1"
+    # Or it would compile again in the first timed step, which has other lengths.
+    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = str(bool(work.stops))
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         max_steps=steps,
@@ -76,6 +78,8 @@ def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any
     )
     for weight in trainer.ref_model.parameters() if bf16_reference and trainer.ref_model else ():
         weight.data = weight.data.bfloat16()
+    # Compiling block by block copies the outer module. Were this one left in eval mode, TRL would not split a batch.
+    trainer.model.train()
     # It has the sync of the weights, generation, rewards and the reference.
     trainer._generate_and_score_completions = stopwatch.sampling(trainer._generate_and_score_completions)
     return trainer

@@ -33,8 +33,7 @@ def candidates(work: Workload) -> list[dict[str, Any]]:
         *[plain | {key: size, "bf16_reference": False}] * bool(work.beta),
         best | {key: size},
         best | {key: 2 * size},
-        # Without Liger's kernels it takes more memory.
-        best | {key: size // 2, "torch_compile": True, "use_liger_kernel": False},
+        best | {key: size, "torch_compile": True, "use_liger_kernel": False},
         best | {key: size, "torch_compile": True},
     ]
 
