@@ -81,16 +81,17 @@ def compare(name: str, arguments: argparse.Namespace) -> None:
         floor = work.floor_seconds(folder / "model")
         torch.cuda.empty_cache()
         for key in arguments.only or [key for key in TRAINERS if work.on_gpu or key not in ("embedded", "vllm")]:
-            # Where sampling overlaps training, the first two steps are sampled together, and long and short steps
-            # take turns. Twice as many are timed there.
+            # At age 1 the first two steps are sampled together, and long and short steps take turns, so twice as many
+            # are timed. TRL's second step on a GPU can still be compiling.
             factor = 2 if key in ("age1", "embedded") else 1
-            steps = factor * (1 + arguments.steps)
+            warm_up = 2 if key == "trl" and work.on_gpu else factor
+            steps = warm_up + factor * arguments.steps
             watched, rows = (
                 run_forge(work, folder, steps, key, arguments.overrides)
                 if key in _OVERRIDES
                 else run_peer(key, name, folder, steps, getattr(arguments, key))
             )
-            timed, columns = rows[factor:], _FORGE_ROW.keys() & rows[0].keys()
+            timed, columns = rows[warm_up:], _FORGE_ROW.keys() & rows[0].keys()
             means = {column: fmean(row[column] for row in timed) for column in columns}
             expected = work.prompts * GROUP_SIZE * work.mean_response_tokens
             if abs(means["tokens"] / expected - 1) > _TOKENS_TOLERANCE * bool(work.stops):
@@ -148,7 +149,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--only", action="append", choices=TRAINERS)
-    parser.add_argument("--steps", type=int, default=4, help="that are timed after one of warm-up; twice both at age 1")
+    parser.add_argument("--steps", type=int, default=4, help="that are timed after the warm-up; twice as many at age 1")
     parser.add_argument("--keep", metavar="FOLDER", help="for the inputs and the runs; default: a temporary one")
     parser.add_argument("--trl", default="{}", metavar="JSON", help="other GRPOConfig settings to try")
     parser.add_argument("--vllm", default="{}", metavar="JSON", help="other engine arguments to try on bare vLLM")

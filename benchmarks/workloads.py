@@ -83,9 +83,10 @@ class Workload:
 
 
 _MICROBATCH = "per_device_train_batch_size"
+_COMPILED = {"torch_compile": True, "use_liger_kernel": False}
 WORKLOADS = {
-    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, {_MICROBATCH: 8, "bf16_reference": True}),
-    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, {_MICROBATCH: 4, "bf16_reference": True}),
-    "gpu-random": Workload(QWEN3_1_7B, True, 16, 256, 4096, {_MICROBATCH: 2}, beta=0, stops=297),
+    "gpu": Workload(QWEN3_1_7B, True, 16, 256, 512, _COMPILED | {_MICROBATCH: 8, "bf16_reference": True}),
+    "gpu-long": Workload(QWEN3_1_7B, True, 16, 2048, 256, _COMPILED | {_MICROBATCH: 4, "bf16_reference": True}),
+    "gpu-random": Workload(QWEN3_1_7B, True, 16, 256, 4096, _COMPILED | {_MICROBATCH: 2}, beta=0, stops=297),
     "cpu": Workload(SMOLLM2_135M, False, 2, 150, 32, {_MICROBATCH: 4}),
 }

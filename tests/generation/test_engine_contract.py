@@ -166,6 +166,8 @@ def test_each_token_carries_the_version_that_drew_it(serving):
     # Only the head changes, so the cache stays exact and each version's log-probs can be checked.
     first = serving.serve()
     models, request = {serving.version: first}, Request(PROMPT, 3, 500)
+    # Publishing waits for the GPU, which no thread may do while this process captures a graph. A trainer has its own.
+    serving.generate(request)
 
     async def swap_while_generating():
         running = serving.engine.generate(request)

@@ -49,7 +49,7 @@ class Activations:
         return self.work.tokens * hidden * self._norm_bytes + self.work.targets * hidden * self.width
 
     def logits(self, bytes_each: int) -> int:
-        """Of one chunk. Compiled code makes one float32 tensor of that size, and the others in the compute dtype."""
+        """Of one chunk. Compiled code makes at most one float32 tensor of that size, and two in the compute dtype."""
         chunk = min(CHUNK_LOGITS["cuda" if self.on_gpu else "cpu"], self.work.targets * self.shape.vocabulary)
         return chunk * (4 + 2 * self.width if self.compiled else bytes_each)
 
