@@ -54,7 +54,7 @@ def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any
     bf16_reference = settings.pop("bf16_reference", False)
     # Each block is compiled on its own, as Forge's are, and not all of them as one graph.
     os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "1"
-    # Or it would compile again in the first timed step, which has other lengths.
+    # With random lengths, each step pads to another one.
     os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = str(bool(work.stops))
     config = GRPOConfig(
         output_dir=str(folder / "trl"),

@@ -85,7 +85,8 @@ def test_compiling_is_left_out_with_the_reason(tuned, overrides, host, why):
         (["max_policy_age=0"], {}, "false, as nothing is sampled"),
         (["environment.fn=game.py:play"], {}, "false, as the environment"),
         (["policy.engine=torch"], {}, "false, as this engine"),
-        ([], {"model": "Qwen3-0.6B"}, "false, as this engine or model"),
+        ([], {"model": "Qwen3-0.6B"}, "false, as this engine, model"),
+        ([], {"cores": 4}, "false, as this engine, model or host"),
     ],
 )
 def test_the_policy_pauses_only_where_it_and_the_trainer_each_fill_the_same_gpu(tuned, overrides, host, why):

@@ -1,7 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 
+from forge.training import compiling
+from forge.training.causal_lm import CausalLM
 from forge.training.logprob_kernel import logprobs_and_entropy
+from forge.training.packing import MicroBatch
+from tests import plain
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
@@ -59,3 +65,33 @@ def test_a_rank_may_have_no_targets(dtype):
     logits = torch.zeros(0, 9, dtype=dtype, device=DEVICE, requires_grad=True)
     logprobs_and_entropy(logits, torch.zeros(0, dtype=torch.long, device=DEVICE))[0].sum().backward()
     assert logits.grad.shape == (0, 9)
+
+
+@pytest.mark.parametrize("entropy_gradient", [False, True])
+def test_a_model_that_scales_its_logits_gets_the_same_scores_and_gradients(model_folder, entropy_gradient):
+    prompt, response, temperature = [1, 9, 20], [31, 8, 12, 5], 0.7
+    model, lm = plain.load(model_folder("granite")), CausalLM(plain.load(model_folder("granite")).to(DEVICE))
+    lm.calibrate(64)
+    lm.score = partial(compiling._score_by_kernel, lm)
+    logprobs, entropy = lm(MicroBatch().add(prompt, [response]), temperature, entropy_gradient)
+    assert lm.transform.scale != 1 and entropy.requires_grad == entropy_gradient
+    (logprobs + entropy).sum().backward()
+
+    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    exact, exact_entropy = in_float64(logits, torch.tensor(response), 1 / temperature)
+    (exact + entropy_gradient * exact_entropy).sum().backward()
+    torch.testing.assert_close((logprobs.cpu(), entropy.cpu()), (exact.float(), exact_entropy.float()))
+    plain.assert_same_tensors(*({n: p.grad.cpu() for n, p in one.named_parameters()} for one in (lm.model, model)))
+
+
+@pytest.mark.vllm
+def test_vllm_takes_its_logprobs_from_the_kernel(monkeypatch):
+    from vllm.v1.worker.gpu.sample import logprob
+
+    from forge.generation import vllm_worker
+
+    assert "compute_token_logprobs" in logprob.compute_topk_scores.__code__.co_names
+    monkeypatch.setattr(logprob, "compute_token_logprobs", None)
+    vllm_worker._use_own_logprob_kernel()
+    logits, ids = torch.randn(3, 100, device=DEVICE), torch.tensor([[1], [50], [99]], device=DEVICE)
+    torch.testing.assert_close(logprob.compute_token_logprobs(logits, ids), logits.log_softmax(-1).gather(1, ids))

@@ -456,7 +456,7 @@ class Config(TrainingConfig):
     max_idle_steps: int | None = 30
     """This many steps in a row with nothing to learn from stop the run; null never does."""
     max_policy_age: int = 1
-    """How many versions the sampler may lag the trainer. 0 is on-policy; more overlaps the two."""
+    """How many versions the sampler may lag the trainer. 0 is on-policy; with more it samples ahead."""
     rewards: list[Any] = REQUIRED
     """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed."""
     reward_timeout_s: float = 30.0

@@ -39,8 +39,8 @@ class VllmEngine:
         router_replay = engine.router_replay
         # A fork would copy Monarch's threads and locks in the middle of whatever they are doing.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        # In float32 vLLM's attention runs in Triton, which would round its products' inputs to TF32.
-        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+        if spec.dtype == "float32":  # Its attention then runs in Triton, which would round to TF32.
+            os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
         self._recorded = layers_with_experts(spec) if router_replay else []
         arguments = {
             "model": spec.folder,

@@ -48,7 +48,7 @@ _HOST_SHARE = 0.7
 _GPU_SHARE = 0.98
 # A worker of vLLM's own takes about 10 s to start, and a core.
 _WORTH_A_WORKER_S, _CORES_FOR_A_WORKER = 60, 8
-# With fewer parameters a decode step waits for Python, and the trainer can use that time.
+# An estimate. With fewer parameters a decode step waits for Python, and the trainer can use that time.
 _PARAMETERS_TO_FILL_A_GPU = 1.5e9
 
 # What is given up when no micro-batch is small enough, from the least loss.
@@ -175,21 +175,23 @@ class Tuner(Generic[SameConfig]):
         self._cache = self._footprint.cache_needs(self._config)
 
     def _choose_pausing(self, config: Config) -> None:
-        """Processes take turns on a GPU, so a decode step beside the trainer is no gain, and later ones are fuller."""
+        """Processes take turns on a GPU, so decode steps beside the trainer delay the prompts that would fill them."""
         assert isinstance(self._seating, Placement)
         policy, trainer = (
             {(seat.host.name, gpu) for seat in self._seating.roles[role].all_seats for gpu in seat.gpu_ids}
             for role in ("policy", "trainer")
         )
-        is_small = self._shape.parameters.total < _PARAMETERS_TO_FILL_A_GPU
+        cores = min(seat.host.cores for seat in self._seating.roles["policy"].all_seats)
+        is_large = self._shape.parameters.total >= _PARAMETERS_TO_FILL_A_GPU
+        fills_it = self._seating.engine.name == "vllm" and is_large and cores >= _CORES_FOR_A_WORKER
         obstacles = {
             "as the policy does not run on the trainer's GPUs alone": not policy or not policy <= trainer,
             "as nothing is sampled during training at age 0": config.max_policy_age == 0,
             "as the environment's turns overlap training": config.environment.in_use,
-            "as this engine or model leaves the GPU idle at times": self._seating.engine.name != "vllm" or is_small,
+            "as this engine, model or host leaves the GPU idle at times": not fills_it,
         }
         obstacle = next(filter(obstacles.get, obstacles), None)
-        why = obstacle or "as the policy and the trainer would only slow each other on one GPU"
+        why = obstacle or "as the policy and the trainer take turns on one GPU, and each can keep it busy"
         self._choose("policy.pause_for_training", not obstacle, why)
 
     def _choose_savings(self) -> None:
