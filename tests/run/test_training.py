@@ -71,7 +71,7 @@ def test_a_run_leaves_its_folder_and_a_quiet_console(on_policy):
     lines = run.out.splitlines()
     assert [line.split()[1] for line in lines if line.startswith("step")] == [f"{n}/5" for n in range(1, 6)]
     choices = [line for line in lines if line.startswith(("trainer.", "policy.", "policy's", "reference.", "weight_"))]
-    assert all(", " in line for line in choices) and len(choices) == 14
+    assert all(", " in line for line in choices) and len(choices) == 15
     assert run.err == "" and "\x1b" not in run.out and len(lines) - len(choices) < 27
     assert lines[-2:] == [f"Model saved to {run.folder / 'model'}", f"Report written to {run.folder / 'report.html'}"]
 
