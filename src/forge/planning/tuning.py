@@ -181,9 +181,8 @@ class Tuner(Generic[SameConfig]):
             {(seat.host.name, gpu) for seat in self._seating.roles[role].all_seats for gpu in seat.gpu_ids}
             for role in ("policy", "trainer")
         )
-        cores = min(seat.host.cores for seat in self._seating.roles["policy"].all_seats)
         is_large = self._shape.parameters.total >= _PARAMETERS_TO_FILL_A_GPU
-        fills_it = self._seating.engine.name == "vllm" and is_large and cores >= _CORES_FOR_A_WORKER
+        fills_it = self._seating.engine.name == "vllm" and is_large and self._policy_cores() >= _CORES_FOR_A_WORKER
         obstacles = {
             "as the policy does not run on the trainer's GPUs alone": not policy or not policy <= trainer,
             "as nothing is sampled during training at age 0": config.max_policy_age == 0,
@@ -193,6 +192,9 @@ class Tuner(Generic[SameConfig]):
         obstacle = next(filter(obstacles.get, obstacles), None)
         why = obstacle or "as the policy and the trainer take turns on one GPU, and each can keep it busy"
         self._choose("policy.pause_for_training", not obstacle, why)
+
+    def _policy_cores(self) -> int:
+        return min(seat.host.cores for seat in self._seating.roles["policy"].all_seats)
 
     def _choose_savings(self) -> None:
         """The first with which the run fits; or else the one that comes nearest."""
@@ -292,7 +294,7 @@ class Tuner(Generic[SameConfig]):
             self._reasons["trainer.compile"] += "; not vLLM, as that is untested with experts, LoRA or several ranks"
         engine = replace(engine, compiled=compiled, cache_bytes=cache_bytes, cache_tokens=tokens)
         if engine.name == "vllm" and policy.on_gpus and engine.tensor_parallel == 1:
-            cores = min(seat.host.cores for seat in policy.all_seats)
+            cores = self._policy_cores()
             executor = self._config.policy.engine_args.get("distributed_executor_backend")
             choices = {
                 f"{executor}, as configured": executor,
