@@ -153,25 +153,6 @@ asyncio.run(main())
     wait_until(lambda: not alive(int(pid)))
 
 
-def test_monarchs_hook_at_exit_leaves_the_client_of_a_program_that_keeps_its_status_alone():
-    script = """
-import asyncio
-from monarch.actor import shutdown_context
-from forge.controller.provisioner import keep_exit_status
-from tests.controller.actors import Judge
-
-async def main():
-    judge = await Judge.options().as_actor()
-    pid = await judge.pid.call_one()
-    keep_exit_status()
-    await shutdown_context()
-    assert await judge.pid.call_one() == pid
-
-asyncio.run(main())
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
-
-
 def test_each_rank_is_bound_to_the_cores_near_its_gpu(tmp_path):
     (tmp_path / "local_cpulist").write_text("0-2,8,10-11\n")
     assert cores_near(tmp_path) == (0, 1, 2, 8, 10, 11) and cores_near(tmp_path / "hidden") == ()

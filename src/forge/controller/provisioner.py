@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import monarch.actor
 from monarch._rust_bindings.monarch_hyperactor.config import reload_config_from_env
-from monarch._src.actor import actor_mesh
 from monarch.actor import default_bootstrap_cmd
 
 from forge.config.schema import ProvisionerConfig
@@ -20,6 +19,7 @@ from forge.controller.agent import Agent, ProcessInfo
 from forge.controller.cluster import Cluster
 from forge.controller.devices import GpuPool
 from forge.controller.environment import rank_environment
+from forge.controller.exiting import join_threads_at_exit
 from forge.controller.hosts import Host, Seat
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.observability import metrics
@@ -63,6 +63,7 @@ class Provisioner:
     def _activate(self) -> Self:
         # Monarch's own hook would interrupt the controller at the death of any process.
         monarch.actor.unhandled_fault_hook = _on_fault
+        join_threads_at_exit()
         _active.append(self)
         return self
 
@@ -193,14 +194,6 @@ async def shutdown() -> None:
     """Stop every actor that this program has started."""
     for provisioner in list(_active):
         await provisioner.stop()
-
-
-def keep_exit_status() -> None:
-    """For a program that has stopped its actors and is about to exit: Monarch 0.7 is to leave its own client alone.
-
-    It would drop the host while its monitors still write to dead processes, and a monitor that fails then exits with 1.
-    """
-    actor_mesh._shutdown_claimed = True
 
 
 def _on_fault(failure: Any) -> None:

@@ -18,7 +18,7 @@ from monarch.actor import ActorError
 from forge.config.loading import load_config
 from forge.config.schema import Config
 from forge.controller.agent import redirect_output
-from forge.controller.provisioner import keep_exit_status
+from forge.controller.exiting import keep_exit_status
 from forge.errors import InputError, RunError
 from forge.observability.console import Console, printable
 from forge.observability.report import FILE, write_at_exit
