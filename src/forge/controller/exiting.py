@@ -21,7 +21,7 @@ def keep_exit_status() -> None:
 
 @cache
 def join_threads_at_exit() -> None:
-    """Have the program wait for Monarch's threads before Python finalizes.
+    """Have the program wait for Monarch's threads, for up to 30 s, before Python finalizes.
 
     Monarch's exit hook tells them to end, but waits under a second, which a busy host can exceed. Python then kills
     them, and one that is inside Rust aborts the process with "FATAL: exception not rethrown".
@@ -30,7 +30,7 @@ def join_threads_at_exit() -> None:
 
 
 class _JoinsThreadsWhenFreed:
-    """A hook of ours would run before Monarch's, which is older. `atexit` frees arguments after all hooks have run."""
+    """`atexit` frees it after all hooks. A plain hook would run before the one that Monarch registers at import."""
 
     def __del__(self) -> None:
         deadline = time.monotonic() + _THREADS_END_WITHIN_S

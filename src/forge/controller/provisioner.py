@@ -46,6 +46,7 @@ class Provisioner:
         say: Callable[[str], None] = partial(print, flush=True),  # noqa: B008
     ) -> None:
         """With `log_dir`, each process prints to a file there. `say` gets what a launcher is waiting for."""
+        join_threads_at_exit()
         self._config = config or ProvisionerConfig()
         self.cluster = Cluster(self._config, log_dir, say, self._lose)
         self.own_host = self.cluster.own_host
@@ -63,7 +64,6 @@ class Provisioner:
     def _activate(self) -> Self:
         # Monarch's own hook would interrupt the controller at the death of any process.
         monarch.actor.unhandled_fault_hook = _on_fault
-        join_threads_at_exit()
         _active.append(self)
         return self
 
