@@ -7,8 +7,9 @@ from typing import Any
 
 from forge import ForgeActor, concurrent_endpoint, endpoint
 from forge.actors.policy import PolicyActor
+from forge.environments.protocol import Reply
 from forge.generation.engine import Request
-from forge.rl.types import Episode, Group, Prompt, Share
+from forge.rl.types import Completion, Group, RankBatch
 from forge.weights.manifest import Manifest
 
 VOCABULARY = 150_000
@@ -21,15 +22,14 @@ class SleepingEngine:
     def __init__(self, tokens: int) -> None:
         self.seconds, self._version = 0.0, 0
         self._random = random.Random()
-        # Each episode has tuples of its own, or pickle would send a group's as one.
         self._ids = [self._random.randrange(VOCABULARY) for _ in range(tokens)]
         self._logprobs = [-self._random.expovariate(1) for _ in range(tokens)]
 
-    async def generate(self, request: Request) -> list[Episode]:
+    async def generate(self, request: Request) -> list[Completion]:
         versions = [self._version] * len(self._ids)
         # Unequal times, as answers that arrive in bursts would share messages and look cheaper.
         await asyncio.sleep(self.seconds * self._random.uniform(0.5, 1.5))
-        return [Episode(tuple(self._ids), tuple(self._logprobs), tuple(versions)) for _ in range(request.samples)]
+        return [Completion.of(request.prompt_ids, self._ids, self._logprobs, versions) for _ in range(request.samples)]
 
     async def fetch(self, via: Any, manifest: Manifest) -> Manifest:
         return manifest
@@ -45,15 +45,16 @@ class SleepingEngine:
 class SleepingPolicy(PolicyActor):
     async def setup(self) -> None:
         self._engine = self._channel = SleepingEngine(self._config.max_res_tokens)
-        self._stop_ids, self._stop_strings, self._conversations = frozenset(), (), None
+        self._stop_ids, self._stop_strings = frozenset(), ()
 
     @endpoint
     async def set_latency(self, seconds: float) -> None:
         self._engine.seconds = seconds
 
-    def _with_text(self, prompt: Prompt, episodes: list[Episode]) -> list[Episode]:
+    def _with_text(self, call: Any, request: Request, completions: list[Completion]) -> list[Completion]:
         """Four characters a token, which `exact_match` strips down to a right or a wrong word."""
-        return [replace(one, response=random.choice(WORDS).ljust(4 * len(one.token_ids))) for one in episodes]
+        texts = (random.choice(WORDS).ljust(4 * one.sample.targets) for one in completions)
+        return [replace(one, reply=Reply(text, text)) for one, text in zip(completions, texts, strict=True)]
 
 
 class IdleReference(ForgeActor):
@@ -62,7 +63,9 @@ class IdleReference(ForgeActor):
 
     @endpoint
     async def score_together(self, groups: list[Group]) -> list[Group]:
-        return [group.with_each("ref_logprobs", [(*one.logprobs,) for one in group.episodes]) for group in groups]
+        return [
+            group.with_values("ref_logprobs", [one.values["logprobs"] for one in group.samples]) for group in groups
+        ]
 
 
 class IdleTrainer(ForgeActor):
@@ -72,8 +75,8 @@ class IdleTrainer(ForgeActor):
         self._version = 0
 
     @concurrent_endpoint
-    async def train_step(self, batch: Share) -> None:
-        self._version = batch.step
+    async def train_step(self, updates: list[RankBatch]) -> None:
+        self._version = updates[0].step
 
     @concurrent_endpoint
     async def measure_parity(self, groups: list[Group]) -> list[tuple[float, float]]:

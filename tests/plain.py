@@ -21,13 +21,18 @@ def logprobs(model, prompt_ids, token_ids, temperature=1.0):
     return distributions(model, prompt_ids, token_ids, temperature)[range(len(token_ids)), list(token_ids)]
 
 
+def sample_logprobs(model, sample, temperature=1.0):
+    """The log-probs of a sample's targets, from its sequence alone. They have a gradient."""
+    ids = torch.tensor(sample.token_ids.tolist())
+    logits = model(ids[None], use_cache=False).logits[0, :-1] / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0][torch.tensor(sample.loss_mask[1:].tolist())]
+
+
+@torch.no_grad()
 def on_policy(model, groups, temperature):
     """The groups as if `model` had sampled them, so that rounding moves no token across the edge of the clip."""
     return [
-        group.with_each(
-            "logprobs",
-            [logprobs(model, group.prompt.token_ids, e.token_ids, temperature).tolist() for e in group.episodes],
-        )
+        group.with_values("logprobs", [sample_logprobs(model, one, temperature).numpy() for one in group.samples])
         for group in groups
     ]
 
@@ -57,17 +62,18 @@ def papers_loss(kind, new, old, advantage, mask, kl, max_length, max_weight=None
 def backward(
     model, groups, kind, temperature=1.0, beta=0.0, bonus=0.0, mask_truncated=False, max_length=16, max_weight=None
 ):
-    """Differentiate a loss over one right-padded batch. Returns the loss and the gradients."""
-    rows = [(group.prompt.token_ids, episode) for group in groups for episode in group.episodes]
-    width = max(len(prompt) + len(episode.token_ids) for prompt, episode in rows)
+    """Differentiate a loss over one right-padded batch, a sample a row. Returns the loss and the gradients."""
+    rows = [(sample, episode) for group in groups for episode in group.episodes for sample in episode.samples]
+    width = max(len(sample) for sample, _ in rows)
     ids, attended = torch.zeros(2, len(rows), width, dtype=torch.long)
     sampled, old, reference, advantage = torch.zeros(4, len(rows), width)
-    for row, (prompt, episode) in enumerate(rows):
-        end = len(prompt) + len(episode.token_ids)
-        ids[row, :end], attended[row, :end] = torch.tensor([*prompt, *episode.token_ids]), 1
-        response = (row, slice(len(prompt), end))
-        sampled[response], advantage[response] = not (mask_truncated and episode.truncated), episode.advantage
-        old[response], reference[response] = torch.tensor(episode.logprobs), torch.tensor(episode.ref_logprobs)
+    for row, (sample, episode) in enumerate(rows):
+        ids[row, : len(sample)], attended[row, : len(sample)] = torch.tensor(sample.token_ids.tolist()), 1
+        targets = (row, sample.loss_mask.nonzero()[0].tolist())
+        sampled[targets], advantage[targets] = float(not (mask_truncated and episode.truncated)), episode.advantage
+        old[targets] = torch.tensor(sample.values["logprobs"].tolist())
+        if beta:
+            reference[targets] = torch.tensor(sample.values["ref_logprobs"].tolist())
 
     logits = model(ids, attention_mask=attended, use_cache=False).logits[:, :-1] / temperature
     entropy = torch.distributions.Categorical(logits=logits).entropy()

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from forge.training.supervised import SupervisedObjective
 
 from benchmarks.shapes import MODELS
-from forge.config.algorithms import load_any
 from forge.config.schema import Config, ParallelismConfig
 from forge.observability import metrics
 from forge.observability.gate_syntax import parse_gate
 from forge.rl.types import Batch
+from forge.run.algorithm import load_any
 from forge.run.forecast import forecast
-from forge.training.supervised import SupervisedObjective
 from forge.training.trainer import Trainer
 from tests import plain, tiny
 from tests.moe.test_replay import randomly_routed

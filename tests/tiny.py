@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -10,7 +11,7 @@ from forge.config.loading import build, parse_override
 from forge.config.model import ModelSpec
 from forge.config.schema import Config
 from forge.data.rows import Row
-from forge.rl.types import Episode, Group, Prompt, Slot
+from forge.rl.types import Episode, Group, Prompt, Sample, Slot
 
 BOS, EOS, END = 1, 2, 3
 WORDS = ["<unk>", "<s>", "</s>", "<end>", "system", "user", "assistant", *(f"w{n}" for n in range(7, 64))]
@@ -100,7 +101,7 @@ def spec(folder, dtype="float32", max_tokens=512, **options):
     return ModelSpec(folder, folder, dtype, max_tokens, **options)
 
 
-def config(*overrides):
+def config(*overrides, schema=Config):
     required = (
         "model=tiny",
         "dataset.path=task:last_word",
@@ -108,7 +109,7 @@ def config(*overrides):
         "max_req_tokens=256",
         "max_res_tokens=16",
     )
-    return build(Config, [parse_override(text) for text in (*required, *overrides)])
+    return build(schema, [parse_override(text, schema) for text in (*required, *overrides)])
 
 
 def group(prompt_length, episode_lengths, seed=0, slot=None):
@@ -121,11 +122,24 @@ def group(prompt_length, episode_lengths, seed=0, slot=None):
     def logprobs(length):
         return tuple(generator.uniform(-5, -3.5) for _ in range(length))
 
-    episodes = tuple(
-        Episode(ids(n), logprobs(n), (0,) * n, advantage=generator.uniform(-2, 2), ref_logprobs=logprobs(n))
-        for n in episode_lengths
-    )
-    return Group(Prompt(slot or Slot(1, seed), Row("", None, {}, "test"), ids(prompt_length)), episodes)
+    drawn = [(ids(n), logprobs(n), generator.uniform(-2, 2), logprobs(n)) for n in episode_lengths]
+    prompt = ids(prompt_length)
+    episodes = [
+        episode(prompt, response, sampler, ref_logprobs=reference, advantage=advantage)
+        for response, sampler, advantage, reference in drawn
+    ]
+    return Group(Prompt(slot or Slot(1, seed), Row("", None, {}, "test"), prompt), tuple(episodes))
+
+
+def episode(prompt_ids, token_ids, logprobs=None, versions=None, ref_logprobs=None, **fields):
+    """An episode of one turn. By default version 0 sampled it, with log-probs of 0."""
+    zeros = [0] * len(token_ids)
+    values = {
+        "logprobs": np.array(zeros if logprobs is None else logprobs, np.float32),
+        "policy_versions": np.array(zeros if versions is None else versions, np.int32),
+    }
+    values |= {} if ref_logprobs is None else {"ref_logprobs": np.array(ref_logprobs, np.float32)}
+    return Episode((Sample.of(prompt_ids, token_ids, **values),), **fields)
 
 
 def groups():

@@ -6,15 +6,15 @@ from pathlib import Path
 from forge import Tracer
 from forge.observability.metrics import metric_scope
 from forge.rl.advantages import with_advantages, with_batch_scale
-from forge.rl.types import Batch, Slot
-from forge.run import Run, launch
+from forge.rl.types import Batch, Prompt, Slot
+from forge.run import Algorithm, Run, launch
 from forge.run.weight_sync import Snapshot
 
 
 async def roll_out(run: Run, slot: Slot) -> None:
     """Fill one slot of a step's batch."""
     with metric_scope(slot.step), Tracer("main_perf/continuous_rollouts") as tracer:
-        prompt = await run.dataset.prompt.call_one(slot)
+        prompt: Prompt | None = await run.prompt(slot)
         while prompt:
             tracer.step("data_loading")
             group = await run.generate(prompt)
@@ -37,7 +37,7 @@ async def train(run: Run, tasks: asyncio.TaskGroup) -> None:
     for step in run.steps():
         with metric_scope(step):
             tracer = Tracer("main_perf/continuous_training").start()
-            batch = with_batch_scale(await run.buffer.take(step), run.config.loss)
+            batch = with_batch_scale(await run.take(step), run.config.loss)
             tracer.step("waiting_for_buffer")
             await run.train_step(batch)
             tracer.step("train_step")
@@ -50,12 +50,14 @@ async def train(run: Run, tasks: asyncio.TaskGroup) -> None:
 
 
 async def grpo(run: Run) -> None:
-    """Roll-outs run ahead of training, as far as `max_policy_age` admits them."""
+    """Rollouts run ahead of training, as far as `max_policy_age` admits them."""
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(train(run, tasks))
         async for slot in run.admitted_slots():
             tasks.create_task(roll_out(run, slot))
 
 
+ALGORITHM = Algorithm(grpo)
+
 if __name__ == "__main__":
-    launch(grpo, recipes=Path(__file__).parent)
+    launch(ALGORITHM, recipes=Path(__file__).parent)

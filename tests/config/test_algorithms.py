@@ -2,10 +2,10 @@ from dataclasses import asdict
 
 import pytest
 
-from forge.config.algorithms import load_any, schema_of
+from apps.sft.main import SftConfig
 from forge.config.schema import Config
-from forge.config.sft import SftConfig
 from forge.errors import InputError
+from forge.run.algorithm import load_any, schema_of
 
 COMMON = "model: m\ndataset: {path: d}\n"
 

@@ -1,9 +1,9 @@
 import pytest
 
-from forge.config.algorithms import load_any
 from forge.config.loading import load_config
 from forge.config.yaml_text import MAX_CONFIG_BYTES
 from forge.errors import InputError
+from forge.run.algorithm import load_any
 
 START = "model: größe\nrewards: [exact_match]\ndataset:\n  path: d.csv\n"
 

@@ -4,8 +4,8 @@ import random
 
 import torch
 
+from apps.sft.main import SftConfig
 from forge.config.loading import build, parse_override
-from forge.config.sft import SftConfig
 from forge.data.examples import load_rows
 from tests import tiny
 

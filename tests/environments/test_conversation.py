@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from forge.generation.conversation import Conversations
 
 from forge.config.schema import EnvironmentConfig
 from forge.data.chat_format import ChatFormat
 from forge.data.rows import Row
 from forge.data.tokenizer import encode_prompt, load_tokenizer
 from forge.data.turns import describe_tools
-from forge.generation.conversation import Conversations
 from forge.generation.engine import Request
 from forge.observability import metrics
 from forge.rl.types import Batch, Episode, Group, Observation, Prompt, Slot

@@ -19,8 +19,8 @@ import pytest
 
 import forge
 from forge.cli import main
+from forge.config.keys import validate
 from forge.config.schema import ProvisionerConfig
-from forge.config.validation import validate
 from forge.controller import lease
 from forge.controller.hosts import Host
 from forge.controller.launchers import MeshRequest, load_launcher

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from forge.config.keys import validate
 from forge.config.loading import build
 from forge.config.schema import Config, ProvisionerConfig
-from forge.config.validation import validate
 from forge.controller.launchers import MeshRequest, load_launcher
 from forge.controller.launchers.slurm_script import batch_script
 from forge.errors import InputError

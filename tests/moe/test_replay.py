@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from forge.rl.routing import Routing
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from forge.errors import InputError, RunError
 from forge.moe.replay import RouterReplay
 from forge.observability import metrics
-from forge.rl.routing import Routing
 from forge.run.preflight import preflight
 from forge.training.packing import episodes_of, pack
 from forge.training.trainer import Trainer

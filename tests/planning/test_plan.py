@@ -7,12 +7,12 @@ import pytest
 
 from benchmarks.shapes import MODELS
 from forge.cli import main
-from forge.config.algorithms import load_any
 from forge.controller.devices import Gpu
 from forge.controller.hosts import Host
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.planning.placement import place
+from forge.run.algorithm import load_any
 from forge.run.capacity import explain_out_of_memory, fit
 from forge.run.preflight import preflight
 from tests import tiny

@@ -3,8 +3,8 @@
 import math
 
 import torch
-
 from forge.rl.averaging import Average, totals_of
+
 from forge.rl.losses import Loss, Tokens
 from forge.rl.types import Episode, Group
 from tests import tiny

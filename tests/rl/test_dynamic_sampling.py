@@ -6,14 +6,14 @@ from itertools import groupby, product
 from statistics import fmean, stdev
 
 import pytest
+from forge.rl.dynamic_sampling import DynamicSampling, position_of
+from forge.rl.idleness import IdleSteps
+from forge.run.cohort import Cohort
 
 from forge.errors import RunError
 from forge.observability import Reduce, metrics, record_metric
-from forge.rl.dynamic_sampling import DynamicSampling, position_of
-from forge.rl.idleness import IdleSteps
 from forge.rl.types import Batch, Slot
 from forge.run.checkpoint_groups import dump_group, load_group
-from forge.run.cohort import Cohort
 from tests import tiny
 from tests.run.command import Command
 

@@ -1,8 +1,8 @@
 import pytest
+from forge.rl.idleness import IdleSteps, truncation_advice
 
 from forge.errors import RunError
 from forge.rl.advantages import with_advantages
-from forge.rl.idleness import IdleSteps, truncation_advice
 from forge.rl.types import Batch
 from tests import tiny
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from forge.config.keys import validate
 from forge.config.source_check import check_function
-from forge.config.validation import validate
 from forge.errors import InputError
 from forge.run.preflight import preflight
 from forge.run.resume import forbidden_changes

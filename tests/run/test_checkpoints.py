@@ -15,6 +15,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 import pytest
+from forge.rl.routing import Routing
 from monarch.actor import ActorError
 
 from forge.cli import main
@@ -23,7 +24,6 @@ from forge.controller.replica import ReplicaFailure
 from forge.data.rows import Row
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.rl.routing import Routing
 from forge.rl.types import Batch, Group
 from forge.run.checkpoint_groups import dump_group, load_group
 from forge.run.checkpoints import Checkpoints

@@ -1,6 +1,7 @@
 import re
 
 from forge.run.journal import rounding_warning
+
 from tests import tiny
 
 

@@ -5,9 +5,9 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from forge.run.watchdog import Stalled, Watchdog
 
 from forge.config.schema import Config
-from forge.run.watchdog import Stalled, Watchdog
 from tests.processes import pause
 from tests.run.command import SAMPLE_REWARDS, Command, read_faults
 

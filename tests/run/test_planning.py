@@ -1,6 +1,8 @@
 import asyncio
 
 import pytest
+from forge.run.admission import Admission
+from forge.run.cohort import Cohort
 
 from forge.cli import main
 from forge.controller.devices import Gpu
@@ -8,8 +10,6 @@ from forge.controller.hosts import OPTIONAL_PACKAGES, Host
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.planning import placement
-from forge.run.admission import Admission
-from forge.run.cohort import Cohort
 from forge.run.folder import RunFolder
 from forge.run.preflight import preflight
 from tests import tiny

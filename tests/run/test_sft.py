@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from forge.cli import main
-from forge.config.algorithms import load_any
 from forge.errors import InputError
+from forge.run.algorithm import load_any
 from forge.run.folder import RunFolder
 from tests import plain, tiny
 from tests.data.chats import plain_loss, random_chats

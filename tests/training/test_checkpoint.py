@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from forge.rl.routing import Routing
+from forge.training.supervised import SupervisedObjective
 
 from forge.cli import main
 from forge.config.model import weights_checksum
 from forge.config.model_files import ModelFiles
 from forge.errors import InputError
 from forge.generation.engine import stop_token_ids
-from forge.rl.routing import Routing
 from forge.rl.types import Batch, Slot
 from forge.run.checkpoint_groups import load_group
 from forge.training import checkpoint
 from forge.training import checkpoint_format as disk
-from forge.training.supervised import SupervisedObjective
 from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from forge.training.dealing import deal
+from forge.training.objective import PolicyObjective
 
 from forge.config.loading import build, parse_override
 from forge.config.schema import LossConfig
 from forge.observability import metrics
 from forge.rl.types import Batch
 from forge.training import causal_lm
-from forge.training.dealing import deal
-from forge.training.objective import PolicyObjective
 from forge.training.shards import gathered
 from forge.training.trainer import Trainer
 from forge.training.world import World

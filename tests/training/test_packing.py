@@ -1,8 +1,8 @@
+from forge.training.dealing import deal
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forge.rl.types import Batch, Totals
-from forge.training.dealing import deal
 from forge.training.packing import MicroBatch, episodes_of, pack
 from tests import tiny
 

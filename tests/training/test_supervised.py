@@ -1,13 +1,13 @@
 import pytest
 import torch
+from forge.rl.averaging import count_targets
+from forge.rl.demonstrations import as_groups
+from forge.training.supervised import SupervisedObjective
 from transformers import AutoTokenizer
 
 from forge.cli import main
 from forge.config.model import find_model
 from forge.observability import metrics
-from forge.rl.averaging import count_targets
-from forge.rl.demonstrations import as_groups
-from forge.training.supervised import SupervisedObjective
 from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny

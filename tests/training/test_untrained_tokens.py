@@ -1,9 +1,9 @@
 import pytest
 import torch
+from forge.training.supervised import SupervisedObjective
 
 from forge.errors import InputError
 from forge.rl.types import Batch, Episode, Group
-from forge.training.supervised import SupervisedObjective
 from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny

@@ -1,51 +1,35 @@
-from forge.config import snapshot
-from forge.config.model import ModelSpec, read_model_config
-from forge.config.schema import Config
+from typing import Any
+
+from forge.config.model import ModelSpec
+from forge.config.schema import TrainingConfig
 from forge.controller import ForgeActor, endpoint
-from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
-from forge.data.sources import data_files
-from forge.data.tokenizer import load_tokenizer
-from forge.data.turns import describe_tools
-from forge.observability import Reduce, record_metric
-from forge.rl.dynamic_sampling import position_of
-from forge.rl.types import Prompt, Slot
+from forge.rl.datasets import Dataset
+from forge.rl.types import Batch, Prompt, Slot
 
 
 class DatasetActor(ForgeActor):
-    """Gives each slot its prompt, which depends only on the seed, the slot and the try."""
+    """Gives each slot its prompt, or each step its batch, as its kind of `Dataset` does."""
 
-    def __init__(self, config: Config, spec: ModelSpec) -> None:
-        self._config = config
-        self._spec = spec
+    def __init__(self, config: TrainingConfig, spec: ModelSpec, kind: type[Dataset]) -> None:
+        self._config, self._spec, self._kind = config, spec, kind
 
     def setup(self) -> None:
-        config = self._config
-        tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
-        vocabulary = read_model_config(self._spec.folder).get("vocab_size")
-        tools = describe_tools(tokenizer, config.environment, config.chat_template_kwargs)
-        self._train = PromptSet(
-            config.dataset,
-            tokenizer,
-            config.max_req_tokens,
-            config.seed,
-            vocabulary,
-            tools,
-            config.chat_template_kwargs,
-        )
-        encode = prompt_encoder(config, tokenizer, tools)
-        self._held_out = read_held_out(config, encode, self._spec.max_tokens, vocabulary)
-        snapshot.current().data.require_same(config.dataset.path, data_files(config.dataset))
+        self._data: Any = self._kind(self._config, self._spec)
+        self._data.load()
 
     @endpoint
     async def prompt(self, slot: Slot, attempt: int = 0) -> Prompt:
-        position = position_of(slot, attempt, self._config, self._train.span)
-        prompt = Prompt(slot, *self._train.at(position), attempt=attempt)
-        with prompt.metric_scope():
-            record_metric("dataset/sample/count_samples_generated", 1, Reduce.SUM)
-            record_metric("dataset/sample/avg_sample_len", len(prompt.token_ids))
-            record_metric("dataset/sample/current_epoch", position // len(self._train), Reduce.MAX)
-        return prompt
+        return self._data.prompt(slot, attempt)
 
     @endpoint
-    async def held_out(self, step: int) -> list[Prompt]:
-        return [Prompt(Slot(step, index), *item, held_out=True) for index, item in enumerate(self._held_out)]
+    async def prompts(self, step: int) -> list[Prompt]:
+        """The first prompt of each of a step's slots."""
+        return [self._data.prompt(Slot(step, index)) for index in range(self._config.batch_shape().groups)]
+
+    @endpoint
+    async def batch(self, step: int) -> Batch:
+        return self._data.batch(step)
+
+    @endpoint
+    async def held_out(self, step: int) -> Any:
+        return self._data.held_out(step)

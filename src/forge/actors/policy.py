@@ -1,25 +1,30 @@
 import time
 from dataclasses import replace
+from typing import Any
 
 from forge.config import env, snapshot
-from forge.config.model import ModelSpec
+from forge.config.model import ModelSpec, read_model_config
 from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.chat_format import ChatFormat
-from forge.data.tokenizer import load_tokenizer
+from forge.data.rows import Row
+from forge.data.templating import tool_name
+from forge.data.tokenizer import encode_prompt, load_tokenizer
 from forge.data.turns import describe_tools
-from forge.generation.engine import Request, all_of, derive_seed, stop_token_ids
+from forge.errors import InputError
+from forge.generation.engine import Request, all_of, stop_token_ids
 from forge.generation.spec import EngineSpec
 from forge.observability import Reduce, Tracer, record_metric
 from forge.observability.metrics import metric_scope
 from forge.rewards.loading import parse_rewards
-from forge.rl.types import Episode, Group, Prompt
+from forge.rl.types import Completion
+from forge.rollouts.sampler import SamplerCall
 from forge.weights.channel import ChannelSpec
 from forge.weights.manifest import Manifest
 
 
 class PolicyActor(ForgeActor):
-    """Samples groups with the latest weights that it has been given."""
+    """Samples with the latest weights that it has been given, and turns text into ids and back."""
 
     def __init__(self, config: Config, spec: ModelSpec, engine: EngineSpec, channel: ChannelSpec) -> None:
         self._config = config
@@ -29,7 +34,7 @@ class PolicyActor(ForgeActor):
 
     async def setup(self) -> None:
         config, variables = self._config, self._config.chat_template_kwargs
-        tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
+        self._tokenizer = tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
         # The reward `thinking` must see its tags, though the tokenizer may count them as special.
         tags = [spec.options.get("tag") for spec in parse_rewards(config.rewards) if spec.fn == "thinking"]
         self._chat = ChatFormat(
@@ -44,50 +49,39 @@ class PolicyActor(ForgeActor):
         folder, tokenizer_folder = map(snapshot.model_folder, (self._spec.folder, self._spec.tokenizer_folder))
         spec = replace(self._spec, folder=folder, tokenizer_folder=tokenizer_folder)
         self._engine = self._engine_spec.start(spec, self._config.policy)
-        self._conversations = None
-        if (settings := self._config.environment).in_use:
-            from forge.generation.conversation import Conversations
-
-            tools = describe_tools(tokenizer, settings, variables)
-            self._conversations = Conversations(settings, self._engine, self._chat, tools)
-            await self._conversations.responder.pool.start()
+        self._tools = describe_tools(tokenizer, config.environment, variables)
+        self._vocabulary = read_model_config(self._spec.folder).get("vocab_size") or len(tokenizer)
 
     async def teardown(self) -> None:
-        if self._conversations:
-            await self._conversations.responder.pool.close()
         await self._engine.close()
 
     @concurrent_endpoint
-    async def generate(self, prompt: Prompt) -> Group:
-        return (await self._generate([prompt], in_rounds=False))[0]
+    async def generate(self, call: SamplerCall) -> list[Completion]:
+        request = self._request(call)
+        return self._with_text(call, request, await self._engine.generate(request))
 
     @concurrent_endpoint
-    async def generate_together(self, prompts: list[Prompt]) -> list[Group]:
-        """They enter the engine together and in order, and so do their later turns."""
-        return await self._generate(prompts, in_rounds=True)
-
-    async def _generate(self, prompts: list[Prompt], in_rounds: bool) -> list[Group]:
-        tracers = [Tracer("policy_perf/generate").start() for _ in prompts]
-        requests = [self._request(prompt) for prompt in prompts]
-        sampled = await all_of(map(self._engine.generate, requests))
-        if self._conversations:
-            sampled = await self._conversations.finish(list(zip(prompts, requests, sampled, strict=True)), in_rounds)
-        else:
-            sampled = [self._with_text(prompt, episodes) for prompt, episodes in zip(prompts, sampled, strict=True)]
-        for prompt, episodes, tracer in zip(prompts, sampled, tracers, strict=True):
-            with prompt.metric_scope():
-                tracer.stop()
-                record_metric("policy/generate/count_requests", 1, Reduce.SUM)
-                for episode in episodes:
-                    record_metric("policy/generate/avg_tokens_generated", len(episode.token_ids))
-                    record_metric("policy/generate/sum_tokens_generated", len(episode.token_ids), Reduce.SUM)
-                    record_metric("policy/generate/truncated_fraction", episode.truncated)
-        return [Group(prompt, tuple(episodes)) for prompt, episodes in zip(prompts, sampled, strict=True)]
+    async def generate_together(self, calls: list[SamplerCall]) -> list[list[Completion]]:
+        """They enter the engine together and in order."""
+        requests = [*map(self._request, calls)]
+        return [*map(self._with_text, calls, requests, await all_of(map(self._engine.generate, requests)))]
 
     @concurrent_endpoint
-    async def sample(self, request: Request) -> list[Episode]:
-        """Straight from the engine: no text, no environment and no metrics."""
+    async def sample(self, request: Request) -> list[Completion]:
+        """Straight from the engine, with no text and none of the config's sampling settings."""
         return await self._engine.generate(request)
+
+    @concurrent_endpoint
+    async def between_turns(
+        self, turn_ids: tuple[int, ...], messages: list[dict[str, Any]], tools: Any, variables: dict[str, Any]
+    ) -> tuple[int, ...]:
+        """`tools` and `variables` are the row's own, so that the chat template is given what it was for the prompt."""
+        offered = self._tools.schemas if self._tools and not self._tools.instructions else None
+        return self._chat.between_turns(turn_ids, messages, **{**variables, "tools": tools or offered})
+
+    @concurrent_endpoint
+    async def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
     @concurrent_endpoint
     async def set_paused(self, paused: bool) -> None:
@@ -117,26 +111,34 @@ class PolicyActor(ForgeActor):
             record_metric("policy/update_weights/count_weight_updates", 1, Reduce.SUM)
             record_metric("policy/update_weights/paused_s", paused, Reduce.MAX)
 
-    def _request(self, prompt: Prompt) -> Request:
-        config, sampling = self._config, self._config.policy.sampling_params
+    def _request(self, call: SamplerCall) -> Request:
+        config, sampling, ids = self._config, self._config.policy.sampling_params, call.prompt
+        if isinstance(ids, Row):
+            settings = (config.dataset.system_prompt, self._tools, config.chat_template_kwargs)
+            ids = encode_prompt(self._tokenizer, ids, *settings)
+        if (room := self._spec.max_tokens - len(ids)) < 1:
+            raise InputError(
+                f"the rollout's prompt has {len(ids)} tokens, and a sequence at most {self._spec.max_tokens}; keep it "
+                "below sampler.max_tokens, or raise max_req_tokens"
+            )
+        if config.rollout and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise InputError(f"the rollout's prompt has an id that is none of the model's {self._vocabulary} tokens")
         stop_ids = frozenset() if sampling.ignore_eos else self._stop_ids
-        stop_strings = (*sampling.stop, *(() if sampling.ignore_eos else self._stop_strings))
-        # Only a held-out prompt can be so long that the model's context leaves less.
-        max_tokens = min(config.max_res_tokens, self._spec.max_tokens - len(prompt.token_ids))
-        greedy = Request(prompt.token_ids, 1, max_tokens, temperature=0, stop_ids=stop_ids, stop_strings=stop_strings)
-        if prompt.held_out:
+        stops = (*sampling.stop, *call.stop, *(() if sampling.ignore_eos else self._stop_strings))
+        greedy = Request(ids, call.samples, min(call.max_tokens, room), 0, 0, stop_ids=stop_ids, stop_strings=stops)
+        if call.greedy:
             return greedy
-        retry = [prompt.attempt] if prompt.attempt else []
         return replace(
             greedy,
-            samples=config.group_size,
-            seed=derive_seed(config.seed, prompt.slot.step, prompt.slot.index, *retry),
+            seed=call.seed,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             with_routing=config.trainer.router_replay,
         )
 
-    def _with_text(self, prompt: Prompt, episodes: list[Episode]) -> list[Episode]:
-        opened = self._chat.open_reasoning(prompt.token_ids)
-        return [one.with_reply(self._chat.read(one.token_ids, opened)) for one in episodes]
+    def _with_text(self, call: SamplerCall, request: Request, completions: list[Completion]) -> list[Completion]:
+        # A run with no tools leaves a row's calls to its environment.
+        tools = (call.tools or tuple(map(tool_name, self._tools.schemas))) if self._tools else ()
+        opened = self._chat.open_reasoning(request.prompt_ids)
+        return [replace(one, reply=self._chat.read(one.token_ids, opened, tools)) for one in completions]

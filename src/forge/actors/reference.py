@@ -1,21 +1,23 @@
 from forge.config.model import ModelSpec
-from forge.config.schema import Config
+from forge.config.schema import FrozenModel, TrainingConfig
 from forge.controller import ForgeActor, endpoint
+from forge.data.tokenizer import require_same_vocabulary
 from forge.rl.types import Group
 
 
 class ReferenceActor(ForgeActor):
-    """Adds the starting model's log-probs to groups."""
+    """Adds a frozen model's log-probs to groups: the starting model's, or another's."""
 
-    def __init__(self, config: Config, spec: ModelSpec) -> None:
-        self._config = config
-        self._spec = spec
+    def __init__(self, config: TrainingConfig, spec: ModelSpec, frozen: FrozenModel) -> None:
+        self._config, self._spec, self._frozen = config, spec, frozen
 
     def setup(self) -> None:
         from forge.training.reference import Reference
         from forge.training.world import World
 
-        self._reference = Reference(self._config, self._spec, World.join())
+        if self._frozen.model:
+            require_same_vocabulary(self._spec, self._frozen.model)
+        self._reference = Reference(self._config, self._spec, World.join(), self._frozen)
 
     @endpoint
     async def score(self, group: Group) -> Group:

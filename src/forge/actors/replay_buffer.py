@@ -13,23 +13,21 @@ class ReplayBufferActor(ForgeActor):
     """Gathers groups into their steps' batches."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._sizes = (config.prompts_per_step, config.max_policy_age)
+        self._buffer = Buffer(*self._sizes)
         self._takers: set[asyncio.Task[Batch]] = set()
 
     @concurrent_endpoint
-    async def restore(self, taken: int, groups: Sequence[Group]) -> None:
-        """Hold just `groups`, with the steps up to `taken` gone. It comes first, and fails any `take` that waits."""
+    async def restore(self, groups: Sequence[Group]) -> None:
+        """Hold just `groups`, and fail any `take` that waits."""
         for taker in self._takers:
             taker.cancel()
-        self._buffer = Buffer(self._config.prompts_per_step, self._config.max_policy_age, taken)
-        for group in groups:
-            await self._add(group)
+        self._buffer = Buffer(*self._sizes, groups)
 
     @concurrent_endpoint
     async def add(self, group: Group) -> None:
-        # A call that is made again after a restart brings a group that `restore` has brought too.
-        if group.prompt.slot not in self._buffer:
-            await self._add(group)
+        with group.prompt.metric_scope(), Tracer("buffer_perf/add"):
+            await self._buffer.add(group)
 
     @concurrent_endpoint
     async def take(self, step: int) -> Batch:
@@ -41,6 +39,10 @@ class ReplayBufferActor(ForgeActor):
                 raise LookupError(f"the buffer was rolled back before step {step} was whole")
             return taker.result()
 
-    async def _add(self, group: Group) -> None:
-        with group.prompt.metric_scope(), Tracer("buffer_perf/add"):
-            await self._buffer.add(group)
+    @concurrent_endpoint
+    async def discard(self, step: int) -> None:
+        self._buffer.discard(step)
+
+    @concurrent_endpoint
+    async def after(self, step: int) -> list[Group]:
+        return self._buffer.after(step)

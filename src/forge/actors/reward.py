@@ -1,23 +1,59 @@
+"""The roles that run the user's code in worker processes: rewards, and tools and environments."""
+
+from array import array
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from forge.config import snapshot
+from forge.config.keys import REQUIRED
 from forge.config.model import find_tokenizer
-from forge.config.schema import REQUIRED, Config
+from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.tokenizer import load_tokenizer
+from forge.environments.protocol import Reply
+from forge.environments.responder import Dialogue, Responder
+from forge.errors import InputError
 from forge.observability.metrics import Records, metric_scope
 from forge.rewards.calling import Problem, Response, TrainerState
-from forge.rewards.grader import Grader, Verdict
+from forge.rewards.grader import Grader, Score, Verdict
 from forge.rewards.loading import configured_rewards
 from forge.rewards.pool import RewardPool
-from forge.rl.types import Group, Prompt
+from forge.rl.types import Episode, Group
+
+
+@dataclass(frozen=True)
+class Answers:
+    """All that rewards read of a group, which is a small part of its bytes."""
+
+    problem: Problem
+    prompt_ids: tuple[int, ...]
+    responses: list[Response]
+
+    @classmethod
+    def of(cls, group: Group, steps: int) -> "Answers":
+        prompt, row = group.prompt, group.prompt.row
+        state = TrainerState(prompt.slot.step - (0 if prompt.held_out else 1), steps)  # Evaluation follows its step.
+        problem = Problem(row.prompt, row.target, row.columns, trainer_state=state)
+        return cls(problem, prompt.token_ids, [*map(_response, group.episodes)])
+
+
+def _response(one: Episode) -> Response:
+    ids = array("i", b"".join(sample.target_ids.tobytes() for sample in one.samples))
+    outcome = (one.environment_reward, one.environment_failed)
+    return Response(one.response, ids, one.truncated, one.messages, *outcome, one.answer, one.reasoning)
+
+
+def with_scores(group: Group, scores: list[Score]) -> Group:
+    pairs = zip(group.episodes, scores, strict=True)
+    episodes = (replace(one, reward=own.total, rewards=own.parts, reward_failed=own.failed) for one, own in pairs)
+    return Group(group.prompt, tuple(episodes))
 
 
 class RewardActor(ForgeActor):
-    """Scores groups in a pool of worker processes."""
+    """Scores groups. Each endpoint returns the metrics of its work too, so that they count once."""
 
     def __init__(self, config: Config, workers: int, tokenizer_folder: str | None = None) -> None:
         """The tokenizer is for rewards that name `prompt_text`."""
@@ -40,55 +76,55 @@ class RewardActor(ForgeActor):
         await self._pool.close()
 
     @concurrent_endpoint
-    async def score(self, group: Group) -> Group:
-        return group.with_each("reward", await self._rewards(group))
+    async def score(self, answers: Answers) -> tuple[list[Score], Records]:
+        with metric_scope(records := Records()):
+            return self._grader.scores(await self._verdicts(answers), trained=True), records
 
     @concurrent_endpoint
-    async def rewards(self, group: Group) -> tuple[list[float | None], Prompt]:
-        """As `score`, without the episodes' way back. The prompt has the metrics."""
-        return await self._rewards(group), group.prompt
+    async def verdicts(self, answers: Answers) -> tuple[list[Verdict], Records]:
+        """The first half of `score`, for `held_out_scores`."""
+        with metric_scope(records := Records()):
+            return await self._verdicts(answers), records
 
     @concurrent_endpoint
-    async def verdicts(self, group: Group) -> tuple[list[Verdict], Prompt]:
-        """The first half of `rewards`, for `held_out_totals`."""
-        with group.prompt.metric_scope():
-            return await self._grader.verdicts(*self._to_grade(group)), group.prompt
-
-    @concurrent_endpoint
-    async def held_out_totals(self, verdicts: list[Verdict]) -> tuple[list[float | None], Records]:
+    async def held_out_scores(self, verdicts: list[Verdict]) -> tuple[list[Score], Records]:
         """A whole evaluation counts as one group, so that a failure outranks none of its answers."""
-        with metric_scope(records := Records(), "eval/"):
-            return self._grader.totals(verdicts, trained=False), records
+        with metric_scope(records := Records()):
+            return self._grader.scores(verdicts, trained=False), records
 
-    async def _rewards(self, group: Group) -> list[float | None]:
-        with group.prompt.metric_scope():
-            return await self._grader.score(*self._to_grade(group), not group.prompt.held_out)
-
-    def _to_grade(self, group: Group) -> tuple[Problem, list[Response]]:
-        prompt, row = group.prompt, group.prompt.row
-        prompt_text = (
-            "" if self._tokenizer is None else self._tokenizer.decode(list(prompt.token_ids), skip_special_tokens=False)
-        )
-        # An evaluation comes after its step.
-        state = TrainerState(prompt.slot.step - (0 if prompt.held_out else 1), self._config.steps)
-        problem = Problem(row.prompt, row.target, row.columns, prompt_text, state)
-        responses = [
-            Response(
-                one.response,
-                one.token_ids,
-                one.truncated,
-                one.messages,
-                one.environment_reward,
-                one.environment_failed,
-                one.answer,
-                one.reasoning,
+    async def _verdicts(self, answers: Answers) -> list[Verdict]:
+        problem, is_given = answers.problem, any(one.environment_reward is not None for one in answers.responses)
+        if self._config.rollout and is_given and not any(needs.environment_reward for needs in self._pool.needs):
+            raise InputError(
+                "the rollout gives its episodes a reward, which no reward reads; add environment to rewards"
             )
-            for one in group.episodes
-        ]
-        return problem, responses
+        if self._tokenizer is not None:
+            text = self._tokenizer.decode(list(answers.prompt_ids), skip_special_tokens=False)
+            problem = replace(problem, prompt_text=text)
+        return await self._grader.verdicts(problem, answers.responses)
 
 
 def _decoder(folder: str) -> Any:
     """Where it can, without `transformers`, which would cost this process seconds and 300 MB."""
     file = Path(snapshot.model_folder(folder), "tokenizer.json")
     return Tokenizer.from_file(str(file)) if file.is_file() else load_tokenizer(folder)
+
+
+class EnvironmentActor(ForgeActor):
+    """Answers the policy's turns. An episode's state travels with each call, so any replica can take the next."""
+
+    def __init__(self, config: Config) -> None:
+        self._responder = Responder(config.environment)
+
+    async def setup(self) -> None:
+        await self._responder.pool.start()
+
+    async def teardown(self) -> None:
+        await self._responder.pool.close()
+
+    @concurrent_endpoint
+    async def answer(
+        self, dialogue: Dialogue, reply: Reply, last: bool
+    ) -> tuple[Dialogue, list[dict[str, Any]] | None, Records]:
+        with metric_scope(records := Records()):
+            return dialogue, await self._responder.answer(dialogue, reply, last), records

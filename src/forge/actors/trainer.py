@@ -8,13 +8,13 @@ from typing import Any
 
 from forge.config.model import ModelSpec, weights_checksum
 from forge.config.paths import expanded
-from forge.config.schema import Config
-from forge.config.sft import SftConfig
+from forge.config.schema import TrainingConfig
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.errors import RunError
 from forge.observability import Tracer
-from forge.observability.metrics import metric_scope
-from forge.rl.types import Batch, Group, Share
+from forge.observability.metrics import Records, metric_scope
+from forge.rl.objective import Objective, PolicyObjective
+from forge.rl.types import Batch, Group, RankBatch
 from forge.training.checkpoint_format import Checksum, open_checkpoint
 from forge.weights.channel import ChannelSpec
 from forge.weights.manifest import Manifest
@@ -25,8 +25,9 @@ class TrainerActor(ForgeActor):
 
     def __init__(
         self,
-        config: Config | SftConfig,
+        config: TrainingConfig,
         spec: ModelSpec,
+        objective: Callable[[Any], Objective] = PolicyObjective,
         channel: ChannelSpec | None = None,
         max_bytes: int | None = None,
     ) -> None:
@@ -34,6 +35,7 @@ class TrainerActor(ForgeActor):
         self._max_bytes = max_bytes
         self._config = config
         self._spec = spec
+        self._objective = objective
         self._channel_spec = channel
         self._version = 0
         self._sound = True
@@ -44,7 +46,6 @@ class TrainerActor(ForgeActor):
         import torch
 
         from forge.training.checkpoint import Writer
-        from forge.training.supervised import SupervisedObjective
         from forge.training.trainer import Trainer
         from forge.training.world import World
 
@@ -52,8 +53,7 @@ class TrainerActor(ForgeActor):
         if self._max_bytes:  # So its own micro-batch is split, where another role's allocation would have failed.
             total = torch.cuda.get_device_properties(self._world.device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, self._max_bytes / total))
-        objective = SupervisedObjective() if isinstance(self._config, SftConfig) else None
-        self._trainer = Trainer(self._config, self._spec, self._world, objective)
+        self._trainer = Trainer(self._config, self._spec, self._world, self._objective(self._config))
         adapts_files = self._config.trainer.lora.rank and self._spec.random_seed is None
         self._frozen = weights_checksum(self._spec.folder) if adapts_files and self._world.rank == 0 else None
         if self._channel_spec:
@@ -66,25 +66,25 @@ class TrainerActor(ForgeActor):
         self._writing_thread = ThreadPoolExecutor(1, "forge-checkpoint", use_gpu)
 
     @concurrent_endpoint
-    async def train_step(self, batch: Batch | Share) -> None:
-        """Takes the whole batch, or this rank's share of it."""
+    async def train_step(self, work: Batch | Sequence[RankBatch]) -> None:
+        """Takes the whole batch, or this rank's part of each of its updates."""
+        step = work.step if isinstance(work, Batch) else work[0].step
         async with self._weights_in_use:
-            if batch.step != self._version + 1:
-                raise ValueError(f"the trainer holds version {self._version}, and cannot train step {batch.step}")
+            if step != self._version + 1:
+                raise ValueError(f"the trainer holds version {self._version}, and cannot train step {step}")
             sound, self._sound = self._sound, False
-            with metric_scope(batch.step):
-                await self._in_thread(self._trainer.train_step, batch)
-            self._version, self._sound = batch.step, sound
+            with metric_scope(step):
+                await self._in_thread(self._trainer.train_step, work)
+            self._version, self._sound = step, sound
 
     @concurrent_endpoint
     async def limit_microbatches(self, tokens: int) -> None:
         self._trainer.passes.limit(tokens)
 
     @concurrent_endpoint
-    async def negative_log_likelihood(self, groups: Sequence[Group]) -> float:
-        """The sum over all targets, the same on every rank."""
+    async def evaluate(self, batch: Batch) -> Records:
         async with self._weights_in_use:
-            return await self._in_thread(self._trainer.negative_log_likelihood, groups)
+            return await self._in_thread(self._trainer.evaluate, batch)
 
     @concurrent_endpoint
     async def measure_parity(self, groups: Sequence[Group]) -> list[tuple[float, float]]:

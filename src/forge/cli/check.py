@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from forge.config.algorithms import schema_of
+from forge.config.schema import TrainingConfig
 from forge.config.stored import resolved
 from forge.errors import InputError
 from forge.observability import run_files
@@ -25,7 +25,7 @@ def check(arguments: Namespace) -> int:
     folder = run_files.find_run(arguments.folder)
     try:
         config = run_files.read_config(folder)
-        texts = arguments.gates or resolved(config, schema_of(config)).get("gates")
+        texts = arguments.gates or resolved(config, TrainingConfig).get("gates")
         if not texts or not isinstance(texts, list):
             raise InputError(f"the config of {folder} lists no gates; give one, such as 'last(eval/avg_reward) > 0.5'")
         verdicts = judge([parse_gate(str(text)) for text in texts], run_files.read_steps(folder))

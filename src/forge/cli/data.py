@@ -5,11 +5,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from forge.config.algorithms import recipes_of
+from forge.config.keys import validate
 from forge.config.loading import build, load_config, parse_override
 from forge.config.schema import DatasetConfig
-from forge.config.sft import SftConfig
-from forge.config.validation import validate
 from forge.data.rows import read_rows
 from forge.errors import InputError
 from forge.observability.console import printable
@@ -59,12 +57,14 @@ def show(arguments: Namespace) -> int:
 
 def prepare(arguments: Namespace) -> int:
     from forge.data.preparing import prepare_file
+    from forge.run.algorithm import find_algorithm
 
+    algorithm, recipes = find_algorithm("sft")
     overrides = [*arguments.overrides, f"dataset.path={arguments.file}"]
     if arguments.config:
-        config = load_config(arguments.config, overrides, recipes_of("sft"), SftConfig)
+        config = load_config(arguments.config, overrides, recipes, algorithm.schema)
     else:
-        validate(config := build(SftConfig, [parse_override(text, SftConfig) for text in overrides]))
+        validate(config := build(algorithm.schema, [parse_override(text, algorithm.schema) for text in overrides]))
     print(printable(prepare_file(config, arguments.output, arguments.pack)))
     return 0
 

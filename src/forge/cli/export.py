@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from forge.config.algorithms import schema_of
 from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.config.model_files import ModelFiles
 from forge.config.paths import expanded
-from forge.config.schema import LoraConfig
+from forge.config.schema import LoraConfig, TrainingConfig
 from forge.config.stored import resolved
 from forge.errors import InputError, RunError
 from forge.observability.console import printable
@@ -65,7 +64,7 @@ def _export(path: Path, output: Path, merge: bool, accept_changes: bool) -> None
     from forge.run.inputs import InputDigests  # `forge.run` imports Monarch, which the other commands do without.
 
     source = disk.open_checkpoint(path)
-    config = resolved(source.state.config, schema_of(source.state.config))
+    config = resolved(source.state.config, TrainingConfig)
     source = replace(source, state=replace(source.state, config=config))
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} already exists; choose another --output, or delete it")

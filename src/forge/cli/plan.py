@@ -19,6 +19,7 @@ def register(subcommands: Any) -> None:
 
 def _add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file, or a recipe such as qwen3_8b or sft/quickstart")
+    parser.add_argument("--algorithm", help="an app such as dpo, or your own file; default: by the config's keys")
     parser.add_argument(
         "--gpu", help="such as h100-80gb, or 48gib; default: this machine's, or what SLURM is asked for"
     )
@@ -39,12 +40,12 @@ def plan(arguments: Namespace) -> int:
             raise InputError(f"{option}={value} must be above 0")
 
     # Imported here, since they load Monarch, which other subcommands do without.
-    from forge.config.algorithms import load_any
     from forge.observability.console import printable
     from forge.planning.printing import as_text
+    from forge.run.algorithm import load_any
     from forge.run.forecast import forecast
 
-    config = load_any(arguments.config, arguments.overrides)
+    config = load_any(arguments.config, arguments.overrides, arguments.algorithm)
     found, refusal = forecast(config, arguments.gpu, arguments.gpus_per_host, arguments.link_rate)
     print(json.dumps(found, indent=2) if arguments.json else printable(as_text(found)), flush=True)
     if refusal:

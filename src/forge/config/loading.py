@@ -7,7 +7,9 @@ import re
 import sys
 from argparse import ArgumentParser
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from types import NoneType
 from typing import Any, cast, get_origin
@@ -17,10 +19,10 @@ from omegaconf import BooleanNode, DictConfig, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from forge.config import torchforge
+from forge.config.keys import AUTO, all_keys, keys_with, validate
 from forge.config.paths import expanded
-from forge.config.schema import AUTO, Config, TrainingConfig
+from forge.config.schema import Config, TrainingConfig
 from forge.config.stored import note_references, shown, stored
-from forge.config.validation import validate
 from forge.config.yaml_text import keep_as_typed, likely_cause, read_config_text
 from forge.errors import InputError, suggest
 
@@ -30,7 +32,6 @@ Tree = dict[str, Any]
 _REPLACED = {"enable_deepep": "trainer.backend.dispatcher=deepep"}
 _NODES: dict[type, Any] = {bool: BooleanNode, int: IntegerNode}
 _TYPE_NAMES = {bool: "true, false", int: "a whole number", NoneType: "null"}
-_NAMING_FILES = ("path", "fn", "tools", "type")
 _ENV = "provisioner.env"
 _NOT_STORED = (
     f". A run never stores the values of {_ENV}, so give each again as {_ENV}.NAME=value. "
@@ -62,7 +63,10 @@ def _merged(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str) -> An
     merged = OmegaConf.structured(schema)
     for origin, tree in layers:
         _check_shape(tree, schema, origin, prefix, Config if prefix else schema)
+        if tree.get("epochs") and "steps" in tree:
+            raise InputError(f"{origin}: epochs takes the place of steps; set one of them")
         with _explained(f"{origin}: {prefix}"):
+            tree = {"epochs": None} | tree if "steps" in tree else tree  # Whichever is given later wins.
             merged = OmegaConf.merge(merged, tree)
     return merged
 
@@ -133,7 +137,7 @@ def _translated(layers: list[tuple[str, Tree]], schema: type) -> tuple[list[tupl
     """With one layer of Forge's keys for a torchforge file and all that follows it, and the report on that."""
     for index, (origin, tree) in enumerate(layers):
         if torchforge.is_torchforge(tree):
-            if not issubclass(schema, Config):
+            if "policy" not in dict(all_keys(schema)):
                 raise InputError(f"{origin} is one of torchforge's GRPO files; run it with apps.grpo.main")
             tree, report = torchforge.translate(layers[index:], dict(_all_keys(schema)))
             return [*layers[:index], (f"{origin}, as translated", tree)], report
@@ -163,7 +167,7 @@ def _read_with_parents(
     for parent in parents if isinstance(parents, list) else [parents]:
         found = _find(str(parent), path.parent, recipes, f"{path}: defaults")
         layers += _read_with_parents(found, recipes, (*children, path.resolve()), schema)
-    _anchor_paths(tree, path.parent)
+    _anchor_paths(tree, path.parent, schema)
     return [*layers, (str(path), tree)]
 
 
@@ -181,12 +185,12 @@ def _read(path: Path, schema: type) -> Tree:
     return tree
 
 
-def _anchor_paths(tree: Tree, folder: Path) -> None:
+def _anchor_paths(tree: Tree, folder: Path, schema: type) -> None:
     """Point inputs that are not in the working directory at the folder of the file that names them."""
 
     def anchored(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: anchored(item) if key in _NAMING_FILES else item for key, item in value.items()}
+            return {key: anchored(item) if key == "fn" else item for key, item in value.items()}
         if isinstance(value, list):
             return [anchored(item) for item in value]
         if isinstance(value, str):
@@ -195,9 +199,10 @@ def _anchor_paths(tree: Tree, folder: Path) -> None:
                 return str(folder / value)
         return value
 
-    for key in ("model", "tokenizer", "chat_template", "dataset", "eval", "environment", "loss", "rewards"):
-        if key in tree:
-            tree[key] = anchored(tree[key])
+    for *sections, key in (name.split(".") for name in keys_with(schema, "path", "code")):
+        with suppress(LookupError, TypeError):  # The file does not set it.
+            section = reduce(getitem, sections, tree)
+            section[key] = anchored(section[key])
 
 
 def _check_shape(tree: Tree, schema: type, origin: str, prefix: str, root: type) -> None:
@@ -224,11 +229,8 @@ def _check_shape(tree: Tree, schema: type, origin: str, prefix: str, root: type)
             _check_shape(value, kind, origin, f"{name}.", root)
 
 
-def _all_keys(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for field in dataclasses.fields(schema):
-        yield prefix + field.name, field.type
-        if dataclasses.is_dataclass(field.type):
-            yield from _all_keys(field.type, f"{prefix}{field.name}.")
+def _all_keys(schema: Any) -> Iterator[tuple[str, Any]]:
+    return ((name, field.type) for name, field in all_keys(schema))
 
 
 @contextmanager

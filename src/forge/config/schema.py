@@ -1,29 +1,33 @@
-"""Every config key, with its default and its meaning. `validation` holds the allowed values.
+"""Every config key, with its default, its meaning, the values that it allows, and whether a resume may change it.
 
 Keys that change only speed, memory or rounding default to `auto`, which `forge.planning.tuning` settles.
 """
 
-from dataclasses import dataclass, field, replace
+import math
+import re
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
-# OmegaConf's mark for a value that the user must give.
-REQUIRED: Any = "???"
-AUTO = "auto"
+from forge.config.keys import AUTO, NOT_NEGATIVE, POSITIVE, REQUIRED, Rule, auto, given, key, keys_with
+from forge.errors import InputError, suggest
 
-
-def auto(*types: type) -> Any:
-    """A key that Forge settles before the run starts, unless the user gives a value of one of `types`."""
-    return field(default=AUTO, metadata={"types": types})
-
-
-def given(value: Any, otherwise: Any) -> Any:
-    return otherwise if value == AUTO else value
+_SHARE = Rule("from 0 to 1", lambda value: 0 <= value <= 1)
+_POSITIVE_SHARE = Rule("above 0 and at most 1", lambda value: 0 < value <= 1)
+_SEVERAL = Rule("at least 2", lambda value: value >= 2)
+_BETAS = Rule(
+    "two numbers from 0 to below 1",
+    lambda pair: len(pair) == 2 and all(isinstance(beta, float) and 0 <= beta < 1 for beta in pair),
+)
+_ONE_HOST = {"hosts": Rule("null or 1, for each replica", lambda hosts: hosts == 1)}
+_ONE_PROCESS = {"procs": Rule("1, as this role has no ranks", lambda procs: procs == 1), **_ONE_HOST}
+_SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR"}
 
 
 @dataclass
 class DatasetConfig:
-    path: str = REQUIRED
+    path: str = key(REQUIRED, path=True)
     """A JSON Lines, JSON, CSV, TSV or Parquet file, a folder, a hub data set, or a task such as `task:last_word`."""
     split: str = "train"
     """The part of a folder, a hub data set or a bundled task to use. A file is used whole."""
@@ -45,28 +49,28 @@ class DatasetConfig:
 
 @dataclass
 class EvalConfig:
-    path: str | None = None
+    path: str | None = key(None, path=True)
     """Held-out prompts, with the columns of `dataset`. They are answered greedily. Default: none."""
     split: str = "test"
     """The part of a folder, a hub data set or a bundled task to use."""
-    every: int = 10
+    every: int = key(10, NOT_NEGATIVE)
     """Steps between evaluations, which also run before the first step and after the last. 0: only those."""
-    max_prompts: Any = auto(int, NoneType)
+    max_prompts: Any = auto(int, NoneType, kept=True)
     """Use this many prompts from the top of the file; null is all. `auto` is all, or on resume what the run had."""
 
 
 @dataclass
 class EnvironmentConfig:
-    tools: list[str] = field(default_factory=list)
+    tools: list[str] = key(list, code=True)
     """Functions that the model may call: `calculator`, `file.py:function` or `module:function`."""
-    fn: str | None = None
+    fn: str | None = key(None, code=True)
     """A class that follows `forge.environments.Environment`, as `file.py:Class` or `module:Class`."""
-    max_turns: int = 4
+    max_turns: int = key(4, POSITIVE)
     """Of the model. `max_res_tokens` bounds them together with all that is said between them."""
-    timeout_s: float = 30.0
+    timeout_s: float = key(30.0, POSITIVE, may_change=True)
     """One call of a tool, or one step of an environment, is killed after this long."""
-    workers: int = 2
-    """Processes that run them, beside each replica of the policy."""
+    workers: int = key(2, POSITIVE, may_change=True)
+    """Processes that run them, in each replica of `services.environment`."""
 
     @property
     def in_use(self) -> bool:
@@ -85,54 +89,74 @@ LOSSES: dict[str, dict[str, Any]] = {
 
 @dataclass
 class LossConfig:
-    type: str = "dapo"
+    type: str = key("dapo", code=True)
     """`grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `file.py:function` or `module:function`."""
-    beta: float = 0.0
+    beta: float = key(0.0, NOT_NEGATIVE)
     """The weight of the KL to the starting model. 0 starts no reference."""
-    clip_low: float | None = None
+    clip_low: float | None = key(None, _SHARE)
     """The ratio to the sampler is clipped below at 1 - clip_low. This and the next three default to the type's own."""
-    clip_high: float | None = None
+    clip_high: float | None = key(None, NOT_NEGATIVE)
     """And above at 1 + clip_high."""
-    average: str | None = None
+    average: str | None = key(None, ("episodes", "max_length", "tokens"))
     """Over the step's `tokens`; over `episodes`, each the mean of its tokens; or as if all had the `max_length`."""
-    advantage_scale: str | None = None
-    """Divide advantages by the deviation of the rewards of their `group`, of the step's `batch`, or by `none`."""
-    max_importance_weight: float | None = None
+    advantage_scale: str | None = key(None, ("batch", "group", "none"))
+    """Divide advantages by the rewards' standard deviation in their `group`, in the step's `batch`, or by `none`."""
+    advantage: str = key("mean", code=True)
+    """The baseline: the group's `mean` reward, that of the other episodes (`rloo`), or your `file.py:function`."""
+    off_policy_mask_threshold: float | None = key(None, NOT_NEGATIVE)
+    """An episode with a negative advantage is masked if the mean KL from its sampler is above this."""
+    max_importance_weight: float | None = key(None, Rule("null, or at least 1", lambda value: 1 <= value < math.inf))
     """Weight each token by its ratio to the sampler, truncated here, in place of clipping."""
-    entropy_bonus: float = 0.0
+    entropy_bonus: float = key(0.0, NOT_NEGATIVE)
     """The weight of the mean entropy, which is taken off the loss."""
     mask_truncated: bool = False
-    """Answers that were cut off carry no loss. Their rewards still count in their group's mean."""
+    """Truncated answers carry no loss. Their rewards still count in their group's mean."""
 
     @property
     def is_users(self) -> bool:
         return ":" in self.type
 
     def resolved(self) -> "LossConfig":
-        """With the type's own setting for each null. A user's loss has dapo's."""
-        own = LOSSES.get(self.type, LOSSES["dapo"])
-        return replace(self, **{key: value for key, value in own.items() if getattr(self, key) is None})
+        """With the type's own setting for each null. A user's loss has dapo's. Only the `mean` baseline is scaled."""
+        own = LOSSES.get(self.type, LOSSES["dapo"]).copy()
+        own.update({} if self.advantage == "mean" else {"advantage_scale": "none"})
+        return replace(self, **{name: value for name, value in own.items() if getattr(self, name) is None})
+
+    def check(self) -> None:
+        for name, choices in {"type": LOSSES, "advantage": ("mean", "rloo")}.items():
+            if ":" not in (value := getattr(self, name)) and value not in choices:
+                raise InputError(
+                    f"loss.{name}={value} is not known; {suggest(value, choices)} (your own is file.py:function)"
+                )
+        for name in ("clip_low", "clip_high"):
+            if self.max_importance_weight is not None and getattr(self, name) is not None:
+                raise InputError(
+                    f"loss.max_importance_weight takes the place of clipping; set it or loss.{name} to null"
+                )
+        if ":" in self.advantage and self.advantage_scale not in (None, "none"):
+            raise InputError("loss.advantage_scale does not apply to your own loss.advantage; scale them there")
 
 
 @dataclass
 class DynamicSamplingConfig:
     enabled: bool = False
     """Replace a group whose rewards are all alike by one for another prompt."""
-    max_tries: int = 8
+    max_tries: int = key(8, _SEVERAL)
     """Prompts for one slot. The last one's group is kept, whatever its rewards."""
-    max_idle_steps: int = 3
+    max_idle_steps: int = key(3, POSITIVE, may_change=True)
     """This many steps in a row in which no slot finds a signal stop the run."""
 
 
 @dataclass
 class SamplingConfig:
-    temperature: float = 1.0
+    # vLLM raises lower temperatures to 0.01, which the trainer would not know of.
+    temperature: float = key(1.0, Rule("at least 0.01", lambda value: 0.01 <= value < math.inf))
     """Applies to the sampler's, the trainer's and the reference's log-probs alike."""
-    top_p: float = 1.0
+    top_p: float = key(1.0, _POSITIVE_SHARE)
     """Sample from the smallest set of tokens with this much probability. The trainer's log-probs follow it."""
-    top_k: int = 0
+    top_k: int = key(0, NOT_NEGATIVE)
     """Sample from this many tokens; 0 is all. It applies before `top_p`, and the trainer follows it too."""
-    stop: list[str] = field(default_factory=list)
+    stop: list[str] = key(list, Rule("a list of strings that are not empty", all))
     """A turn also ends with the token that completes one of these strings, which stays in the response."""
     ignore_eos: bool = False
     """Always generate `max_res_tokens`, for benchmarks."""
@@ -140,10 +164,10 @@ class SamplingConfig:
 
 @dataclass
 class PolicyConfig:
-    engine: str = "auto"
+    engine: str = key("auto", ("auto", "torch", "vllm"), may_change=True)
     """`vllm` or `torch`. `auto` is vllm where it is installed and the policy has a GPU."""
-    sampling_params: SamplingConfig = field(default_factory=SamplingConfig)
-    engine_args: dict[str, Any] = field(default_factory=dict)
+    sampling_params: SamplingConfig = key(SamplingConfig)
+    engine_args: dict[str, Any] = key(dict, may_change=True)
     """Handed to vLLM's `AsyncEngineArgs`."""
     max_batch_size: Any = auto(int)
     """The most sequences that a replica decodes at once."""
@@ -159,48 +183,48 @@ class ReferenceConfig:
 
 @dataclass
 class OptimizerConfig:
-    lr: float = 1.0e-6
+    lr: float = key(1.0e-6, NOT_NEGATIVE, may_change=True)
     """AdamW's peak learning rate."""
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1.0e-8
-    weight_decay: float = 0.0
-    max_grad_norm: float | None = 1.0
+    betas: list[float] = key(lambda: [0.9, 0.999], _BETAS)
+    eps: float = key(1.0e-8, POSITIVE)
+    weight_decay: float = key(0.0, NOT_NEGATIVE)
+    max_grad_norm: float | None = key(1.0, POSITIVE)
     """Clip the whole gradient to this norm; null does not clip."""
-    warmup_steps: int = 0
+    warmup_steps: int = key(0, NOT_NEGATIVE, may_change=True)
     """The rate rises linearly and reaches `lr` at this step."""
-    decay: str = "constant"
+    decay: str = key("constant", ("constant", "cosine", "linear"), may_change=True)
     """After warm-up: `constant`, `linear` or `cosine`."""
-    decay_ratio: float = 1.0
+    decay_ratio: float = key(1.0, _POSITIVE_SHARE, may_change=True)
     """A decay takes at most this share of the run's steps, at its end. Until then the rate stays at `lr`."""
-    min_lr_ratio: float = 0.0
+    min_lr_ratio: float = key(0.0, _SHARE, may_change=True)
     """The share of `lr` that a decay approaches at the end of the run."""
-    moments_dtype: str = AUTO
+    moments_dtype: str = key(AUTO, ("auto", "bfloat16", "float32"), may_change=True)
     """`float32`, or `bfloat16`, which halves AdamW's state and rounds at random, so that small changes add up."""
 
 
 @dataclass
 class ParallelismConfig:
-    ep: int = 1
+    ep: int = key(1, POSITIVE)
     """Split each layer's experts over this many ranks. With more ranks, FSDP2 shards each part further."""
-    cp: int = 1
+    cp: int = key(1, POSITIVE)
     """Split each micro-batch's tokens over this many ranks, for sequences that are too long for one."""
-    dp_replicate: int = 1
+    dp_replicate: int = key(1, POSITIVE)
     """Keep this many copies of the model, each sharded over its own share of the ranks."""
 
 
 @dataclass
 class LoraConfig:
-    rank: int = 0
+    rank: int = key(0, NOT_NEGATIVE)
     """Of the adapters, which are then all that is trained. 0 trains every weight."""
-    alpha: float | None = None
+    alpha: float | None = key(None, POSITIVE)
     """An adapter's output is scaled by alpha / rank. Default: twice the rank."""
-    target_modules: list[str] = field(default_factory=list)
+    target_modules: list[str] = key(list)
     """The linear layers that get one, by the ends of their names. Default: all but the head and the routers."""
     experts: bool = False
     """Give each routed expert adapters too."""
-    sync: str = "auto"
+    sync: str = key("auto", ("adapter", "auto", "merged"), may_change=True)
     """What the policy is sent: the `adapter`, or `merged` weights. `auto` is the adapter if the engine takes it."""
-    export: str = "adapter"
+    export: str = key("adapter", ("adapter", "merged"), may_change=True)
     """What the run's model/ holds: the `adapter`, or `merged` weights."""
 
 
@@ -214,28 +238,28 @@ class OffloadConfig:
 
 @dataclass
 class BackendConfig:
-    dispatcher: str = "auto"
+    dispatcher: str = key("auto", ("auto", "deepep", "fused", "hybridep", "torch"))
     """How tokens reach their experts: `torch`, `fused`, `deepep` or `hybridep`. `auto` tries `fused` on GPUs."""
     fp8_dispatch: bool = False
     """Round tokens to FP8 on their way to the experts, with a scale for each 128 channels. Needs `fused`."""
     low_latency: bool = False
     """Size buffers for the worst routing, so that no layer waits for the host. Needs `fused`, within one host."""
-    dispatch_timeout_s: float = 600.0
+    dispatch_timeout_s: float = key(600.0, POSITIVE)
     """Fail, naming the rank, when a peer keeps an exchange of tokens waiting for this long."""
-    experts: str = "auto"
+    experts: str = key("auto", ("auto", "torch", "torch_mm"))
     """`torch` loops over experts and `torch_mm` is a grouped GEMM, which `auto` is for bfloat16 on Hopper or later."""
 
 
 @dataclass
 class TrainerConfig:
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    dtype: str = "auto"
+    optimizer: OptimizerConfig = key(OptimizerConfig)
+    dtype: str = key("auto", ("auto", "bfloat16", "float32"), may_change=True)
     """All roles compute in `float32` or `bfloat16`; `auto` is bfloat16 on a GPU. Master weights are float32."""
     compile: Any = auto(bool)
     """Compile the model, on a GPU for the policy too: a slower start, then faster steps in less memory."""
     max_tokens_per_microbatch: Any = auto(int)
     """For each rank. Bounds activation memory and never changes the gradient. A longer sequence goes alone."""
-    activation_checkpointing: Any = auto(bool, int)
+    activation_checkpointing: Any = auto(bool, int, allowed=NOT_NEGATIVE)
     """Recompute blocks in the backward pass, to save memory: true (all), false (none), or how many of them.
 
     With a number, a sequence that is longer than a micro-batch recomputes more, in proportion to its length.
@@ -246,12 +270,12 @@ class TrainerConfig:
     """The same for experts that `ep` has split and FSDP2 shards further."""
     defer_fsdp_grad_sync: Any = auto(bool)
     """Reduce gradients only after a step's last micro-batch. Until then each rank holds them whole, in float32."""
-    offload: OffloadConfig = field(default_factory=OffloadConfig)
-    lora: LoraConfig = field(default_factory=LoraConfig)
+    offload: OffloadConfig = key(OffloadConfig)
+    lora: LoraConfig = key(LoraConfig)
     router_replay: bool = False
     """Send each token to the experts that the sampler used for it. The router still gets its gradient."""
-    parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)
-    backend: BackendConfig = field(default_factory=BackendConfig)
+    parallelism: ParallelismConfig = key(ParallelismConfig, may_change=True)
+    backend: BackendConfig = key(BackendConfig, may_change=True)
 
     def resolved(self) -> "TrainerConfig":
         """With a plain value for each `auto` of speed or memory that no plan has settled."""
@@ -267,6 +291,13 @@ class TrainerConfig:
             optimizer=replace(self.optimizer, moments_dtype=given(self.optimizer.moments_dtype, "float32")),
         )
 
+    def check(self) -> None:
+        for name in ("fp8_dispatch", "low_latency"):
+            if getattr(self.backend, name) and self.backend.dispatcher != "fused":
+                raise InputError(f"trainer.backend.{name}=true needs trainer.backend.dispatcher=fused")
+        if self.offload.activations is True and self.activation_checkpointing is False:
+            raise InputError("trainer.offload.activations=true needs trainer.activation_checkpointing=true")
+
     def recomputed_blocks(self, blocks: int, tokens: int) -> int:
         """How many of a model's `blocks` are recomputed in a pass of `tokens` on one rank."""
         if isinstance(asked := self.activation_checkpointing, bool):
@@ -277,7 +308,7 @@ class TrainerConfig:
 
 @dataclass
 class WeightSyncConfig:
-    transport: str = "auto"
+    transport: str = key("auto", ("auto", "dcp", "shared_memory", "torchstore"))
     """`shared_memory`, `torchstore` or `dcp`. `auto` is shared memory on one host, and TorchStore between hosts."""
     delta: bool = False
     """Send only what has changed since the last version, losslessly. For links that are slower than a CPU."""
@@ -285,11 +316,11 @@ class WeightSyncConfig:
 
 @dataclass
 class CheckpointConfig:
-    every: int = 100
+    every: int = key(100, NOT_NEGATIVE)
     """Steps between checkpoints, which are also written when a run stops or ends. 0: only then."""
-    every_minutes: float = 15.0
+    every_minutes: float = key(15.0, NOT_NEGATIVE)
     """Also save after the first step that ends this long after the last checkpoint. 0: never by the clock."""
-    keep: int = 2
+    keep: int = key(2, NOT_NEGATIVE)
     """How many of the newest stay on the disk. 0 writes none at all."""
 
 
@@ -309,17 +340,17 @@ class SlurmJobConfig:
     """For each node, such as 200G. Default: all of a whole node, or else the cluster's default."""
     container_image: str | None = None
     """Workers run in it, through the pyxis plug-in."""
-    container_mounts: list[str] = field(default_factory=list)
+    container_mounts: list[str] = key(list)
     """Each is SOURCE:TARGET."""
-    flags: list[str] = field(default_factory=list)
+    flags: list[str] = key(list)
     """More for `sbatch`, each as --name or --name=value."""
 
 
 @dataclass
 class SlurmConfig(SlurmJobConfig):
-    meshes: dict[str, Any] = field(default_factory=dict)
+    meshes: dict[str, Any] = key(dict)
     """A mesh's name, with those of the keys above that differ for it."""
-    margin_s: float | None = None
+    margin_s: float | None = key(None, POSITIVE)
     """The run stops with a checkpoint this long before a time limit. Default: a tenth of the limit, at most 600."""
     requeue: bool = False
     """A run that has stopped for a time limit, with a new checkpoint, is queued again and resumes."""
@@ -329,60 +360,69 @@ class SlurmConfig(SlurmJobConfig):
 class MastConfig:
     scheduler: str = "mast_conda"
     """As TorchX names it."""
-    scheduler_args: dict[str, Any] = field(default_factory=dict)
+    scheduler_args: dict[str, Any] = key(dict)
     """Those that `torchx runopts` lists for it."""
     image: str = ""
     named_resource: str | None = None
     """A kind of host that TorchX knows, in place of the next three."""
-    cpus: int | None = None
+    cpus: int | None = key(None, POSITIVE)
     """For each host. This and the next two default to TorchX's own."""
-    gpus: int | None = None
-    memory_mb: int | None = None
+    gpus: int | None = key(None, NOT_NEGATIVE)
+    memory_mb: int | None = key(None, POSITIVE)
 
 
 @dataclass
 class ProvisionerConfig:
     launcher: str = "local"
     """Where hosts come from: `local` (every role runs here), `attach`, `slurm`, `mast`, or a plug-in's name."""
-    workers: dict[str, Any] = field(default_factory=dict)
+    workers: dict[str, Any] = key(dict)
     """For `attach`: each mesh's name, with a list of the `host[:port]` of its workers."""
-    slurm: SlurmConfig = field(default_factory=SlurmConfig)
-    mast: MastConfig = field(default_factory=MastConfig)
-    options: dict[str, Any] = field(default_factory=dict)
+    slurm: SlurmConfig = key(SlurmConfig)
+    mast: MastConfig = key(MastConfig)
+    options: dict[str, Any] = key(dict)
     """For a plug-in launcher."""
-    transport: str = "tls"
+    transport: str = key("tls", ("tcp", "tls"))
     """Between hosts: mutual `tls`, or plain `tcp`, over which anyone who can connect can run code."""
     authority: str = "~/.config/forge/authority.pem"
     """The secret that hosts need for TLS. Forge makes it if it is missing."""
-    worker_wait_s: float = 300.0
+    worker_wait_s: float = key(300.0, POSITIVE)
     """A worker that a scheduler started exits if the run has not reached it in this time."""
-    env: dict[str, str] = field(default_factory=dict, repr=False)
+    env: dict[str, str] = key(dict, secret=True)
     """Environment variables for every process of the run. Their values are never stored or shown."""
+
+    def check(self) -> None:
+        for name, text in self.env.items():
+            if name in _SET_FOR_EACH_RANK or not re.fullmatch(r"[A-Za-z_]\w*", name):
+                raise InputError(f"provisioner.env.{name} is not a variable that a config may set for every process")
+            if not isinstance(text, str) or "\0" in text:
+                raise InputError(f"provisioner.env.{name} must be plain text; put it in quotes")
 
 
 @dataclass
 class RecoveryConfig:
-    max_restarts: int = 5
+    max_restarts: int = key(5, NOT_NEGATIVE)
     """How often one replica is restarted before the run fails. 0 fails it at the first death."""
-    window_s: float = 3600.0
+    window_s: float = key(3600.0, POSITIVE)
     """A failure no longer counts once it is this old and the run has finished the step in which it came."""
-    backoff_s: float = 2.0
+    backoff_s: float = key(2.0, NOT_NEGATIVE)
     """A first restart comes at once. The second that counts waits this long, and each later one twice as long."""
-    max_skipped_steps: int = 5
+    max_skipped_steps: int = key(5, POSITIVE)
     """A step whose loss or gradient is not finite is skipped, and this many in a row stop the run."""
 
 
 @dataclass
 class ActorConfig:
-    procs: int = 1
+    procs: int = key(1, POSITIVE)
     """Ranks on each host. For the policy this is the tensor-parallel size."""
-    hosts: int | None = None
+    hosts: int | None = key(None, POSITIVE)
     """Hosts for each replica, from the launcher. With null it runs on its mesh's hosts, or else the controller's."""
-    with_gpus: Any = "auto"
-    """true, false or `auto`: GPUs for the policy, the reference and the trainer, where there are any."""
-    mesh_name: str | None = None
+    with_gpus: Any = key("auto", Rule("true, false or auto", lambda value: isinstance(value, bool)))
+    """true, false or `auto`: GPUs for the roles that hold a model, where there are any."""
+    mesh_name: str | None = key(
+        None, Rule("letters, digits, _ and -", lambda name: bool(re.fullmatch(r"\w[\w-]*", name)))
+    )
     """Roles with one name share hosts. Default: the role's name."""
-    threads: int | None = None
+    threads: int | None = key(None, POSITIVE)
     """CPU threads for each rank. Default: the role's share of the cores."""
 
     @property
@@ -393,97 +433,230 @@ class ActorConfig:
 
 @dataclass
 class ServiceConfig(ActorConfig):
-    num_replicas: int = 1
+    num_replicas: int = key(1, POSITIVE)
     """Copies of the role; each call goes to the least loaded."""
-    replicas_per_host: int = 1
+    replicas_per_host: int = key(1, POSITIVE)
     """How many of them share the same hosts."""
 
 
 @dataclass
-class ServicesConfig:
-    policy: ServiceConfig = field(default_factory=ServiceConfig)
-    ref_model: ServiceConfig = field(default_factory=ServiceConfig)
-    reward_actor: ServiceConfig = field(default_factory=ServiceConfig)
+class OfflineServicesConfig:
+    ref_model: ServiceConfig = key(ServiceConfig)
+
+
+@dataclass
+class ServicesConfig(OfflineServicesConfig):
+    policy: ServiceConfig = key(ServiceConfig, _ONE_HOST)
+    reward_actor: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
+    environment: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
 
 
 @dataclass
 class ActorsConfig:
-    trainer: ActorConfig = field(default_factory=ActorConfig)
-    replay_buffer: ActorConfig = field(default_factory=ActorConfig)
-    dataset: ActorConfig = field(default_factory=ActorConfig)
+    trainer: ActorConfig = key(ActorConfig)
+    replay_buffer: ActorConfig = key(ActorConfig, _ONE_PROCESS)
+    dataset: ActorConfig = key(ActorConfig, _ONE_PROCESS)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The most that a step can hold, which the plan makes room for."""
+
+    groups: int
+    samples: int
+    """In a group."""
+    prompt_tokens: int
+    """The tokens that a group's samples share."""
+    response_tokens: int
+    packed: bool = False
+    """A row may hold any number of groups, as a pack of `forge data prepare` does."""
+
+    @property
+    def longest(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    @property
+    def group_tokens(self) -> int:
+        return self.prompt_tokens + self.samples * self.response_tokens
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """A role that gives each token that carries loss its log-prob under a model that is not trained."""
+
+    value: str
+    """The log-probs' name in `Sample.values`."""
+    model: str | None = None
+    """A name or a folder. Default: the starting model."""
+
+
+REFERENCE = FrozenModel("ref_logprobs")
 
 
 @dataclass
 class TrainingConfig:
-    """The keys of every algorithm."""
+    """The keys of every algorithm. An algorithm's schema adds its own, and its methods declare what it needs."""
 
-    model: str = REQUIRED
+    model: str = key(REQUIRED, path=True)
     """A Hugging Face name, or a folder that `from_pretrained` loads."""
-    init: str = "pretrained"
+    init: str = key("pretrained", ("pretrained", "random"))
     """Or `random`: seeded weights from the model's config alone, for benchmarks."""
-    tokenizer: str | None = None
+    tokenizer: str | None = key(None, path=True)
     """A name or a folder. Default: the model's."""
-    chat_template: str | None = None
+    chat_template: str | None = key(None, path=True)
     """A Jinja file. Default: the tokenizer's."""
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = key(dict)
     """Variables for the chat template, such as `enable_thinking`. A row's column of this name overrides them."""
-    output_dir: str | None = None
+    output_dir: str | None = key(None, may_change=True)
     """The run's folder. Default: runs/ and the config file's name."""
-    accept_changes: str | None = None
+    accept_changes: str | None = key(None, may_change=True)
     """Resume although the user's code or the data has changed. The refusal gives the value, which fits that change."""
-    seed: int = 0
+    seed: int = key(0, NOT_NEGATIVE)
     """Decides the data order, every sample and random weights."""
-    steps: int = 20
-    """Optimizer steps."""
-    stall_timeout_s: float = 3600.0
+    steps: int = key(20, POSITIVE, may_change=True)
+    """Batches to train on. Each makes a new version of the weights."""
+    epochs: float | None = key(None, POSITIVE, may_change=True)
+    """Passes over the data, in place of `steps`."""
+    updates_per_batch: int = key(1, POSITIVE)
+    """Optimizer steps on each batch, each on its share of the groups."""
+    stall_timeout_s: float = key(3600.0, POSITIVE, may_change=True)
     """Fail, naming the calls that have not returned, when start-up or one step takes longer."""
-    dataset: DatasetConfig = field(default_factory=DatasetConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    metric_logging: dict[str, Any] = field(default_factory=lambda: {"console": {}})
+    dataset: DatasetConfig = key(DatasetConfig)
+    eval: EvalConfig = key(EvalConfig, may_change=True)
+    trainer: TrainerConfig = key(TrainerConfig)
+    recovery: RecoveryConfig = key(RecoveryConfig, may_change=True)
+    checkpoint: CheckpointConfig = key(CheckpointConfig, may_change=True)
+    metric_logging: dict[str, Any] = key(lambda: {"console": {}}, may_change=True)
     """`console`, `tensorboard` and `wandb`, each with its options; false turns one off."""
-    gates: list[str] = field(default_factory=list)
+    gates: list[str] = key(list, may_change=True)
     """What `forge check` tests when it is given no gate, such as `last(eval/avg_reward) > 0.5`."""
-    provisioner: ProvisionerConfig = field(default_factory=ProvisionerConfig)
-    actors: ActorsConfig = field(default_factory=ActorsConfig)
+    provisioner: ProvisionerConfig = key(ProvisionerConfig, may_change=True)
+    reference: ReferenceConfig = key(ReferenceConfig)
+    actors: ActorsConfig = key(ActorsConfig, may_change=True)
+    services: OfflineServicesConfig = key(OfflineServicesConfig, may_change=True)
+
+    @property
+    def online(self) -> "Config | None":
+        """This config, if the run has a policy to sample from."""
+        return None
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the objective reads `ref_logprobs`."""
+        return False
+
+    def batch_shape(self) -> BatchShape:
+        raise NotImplementedError(f"{type(self).__name__} must define batch_shape")
+
+    def frozen_models(self) -> dict[str, FrozenModel]:
+        """By the name of their role. With LoRA the trainer is its own reference, as it holds the starting weights."""
+        return {"ref_model": REFERENCE} if self.needs_reference and not self.trainer.lora.rank else {}
+
+    def roles(self) -> dict[str, ActorConfig]:
+        """The roles that this run starts, by name: those of `actors` and `services` that it has a use for."""
+        used = {"ref_model": "ref_model" in self.frozen_models(), "replay_buffer": self.online}
+        return {role: one for role, one in (vars(self.actors) | vars(self.services)).items() if used.get(role, True)}
+
+    def model_roles(self) -> list[str]:
+        """The roles that hold a model, in the order in which they are given GPUs."""
+        return [role for role in ("trainer", "policy", *self.frozen_models()) if role in self.roles()]
+
+    def user_code(self) -> list[str]:
+        """Each `file.py:name` and `module:name` that the config gives."""
+        values = [attrgetter(name)(self) for name in keys_with(self, "code")]
+        entries = (entry for value in values for entry in (value if isinstance(value, list) else [value]))
+        names = (str(entry.get("fn") if isinstance(entry, dict) else entry) for entry in entries)
+        return [name for name in names if ":" in name]
+
+    def check(self) -> None:
+        """Refuse values that do not go together. Each section's `check` is called too, after each key's rule."""
+        if self.updates_per_batch > (groups := self.batch_shape().groups):
+            raise InputError(f"updates_per_batch={self.updates_per_batch} must be at most a step's {groups} groups")
+        if self.epochs and self.dataset.streaming:
+            raise InputError("epochs needs the number of rows, which dataset.streaming=true does not give; set steps")
+        meshes = set()
+        for section in ("actors", "services"):
+            for role, settings in vars(getattr(self, section)).items():
+                meshes.add(settings.mesh_name or role)
+                if self.provisioner.launcher == "local" and (hosts := settings.hosts) not in (None, 1):
+                    raise InputError(f"{section}.{role}.hosts={hosts} must be null or 1 with the local launcher")
+        for name in self.provisioner.slurm.meshes.keys() - meshes:
+            raise InputError(f"provisioner.slurm.meshes.{name} is the mesh of no role; {suggest(name, meshes)}")
+
+
+SameConfig = TypeVar("SameConfig", bound=TrainingConfig)
+
+
+@dataclass
+class OfflineConfig(TrainingConfig):
+    """The keys of an algorithm that trains on the sequences of a data set."""
+
+    max_sequence_tokens: int = key(2048, _SEVERAL)
+    """Rows with a longer sequence after templating are counted and skipped at load."""
+
+    def check(self) -> None:
+        if self.trainer.router_replay:
+            raise InputError("trainer.router_replay=true follows a sampler's experts, and this run has no sampler")
+        if self.dataset.streaming:
+            raise InputError(
+                "dataset.streaming=true is not for a run that tokenises every row at load; "
+                "set it to false. For SFT, forge data prepare does that once"
+            )
+        super().check()
 
 
 @dataclass
 class Config(TrainingConfig):
-    """GRPO's."""
+    """The keys of an algorithm that samples from its policy."""
 
-    prompts_per_step: int = 4
-    group_size: int = 4
+    prompts_per_step: int = key(4, POSITIVE)
+    group_size: int = key(4, POSITIVE)
     """Episodes sampled for each prompt."""
-    max_req_tokens: Any = auto(int)
+    max_req_tokens: Any = auto(int, may_change=False, kept=True)
     """Training prompts longer than this after templating are counted and skipped. `auto` takes in the longest."""
-    max_res_tokens: Any = auto(int)
+    max_res_tokens: Any = auto(int, may_change=False, kept=True)
     """Responses are truncated here, and still trained unless `loss.mask_truncated` is set.
 
     `auto` is 1,024 for each turn, or 8,192 for a model that reasons, within the model's context.
     """
-    max_idle_steps: int | None = 30
+    max_idle_steps: int | None = key(30, POSITIVE, may_change=True)
     """This many steps in a row with nothing to learn from stop the run; null never does."""
-    max_policy_age: int = 1
+    max_policy_age: int = key(1, NOT_NEGATIVE)
     """How many versions the sampler may lag the trainer. 0 is on-policy; with more it samples ahead."""
-    rewards: list[Any] = REQUIRED
+    rewards: list[Any] = key(REQUIRED, Rule("a list of at least one reward", bool), code=True)
     """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed."""
-    reward_timeout_s: float = 30.0
+    reward_timeout_s: float = key(30.0, POSITIVE, may_change=True)
     """One call of a reward is killed after this long, and has then failed."""
-    environment: EnvironmentConfig = field(default_factory=EnvironmentConfig)
-    loss: LossConfig = field(default_factory=LossConfig)
-    dynamic_sampling: DynamicSamplingConfig = field(default_factory=DynamicSamplingConfig)
-    policy: PolicyConfig = field(default_factory=PolicyConfig)
-    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
-    weight_sync: WeightSyncConfig = field(default_factory=WeightSyncConfig)
-    services: ServicesConfig = field(default_factory=ServicesConfig)
+    rollout: str | None = key(None, code=True)
+    """Your own `Rollout`, as `file.py:function` or `module:function`. Default: one turn, or the `environment`'s."""
+    environment: EnvironmentConfig = key(EnvironmentConfig)
+    loss: LossConfig = key(LossConfig)
+    dynamic_sampling: DynamicSamplingConfig = key(DynamicSamplingConfig)
+    policy: PolicyConfig = key(PolicyConfig)
+    weight_sync: WeightSyncConfig = key(WeightSyncConfig, may_change=True)
+    services: ServicesConfig = key(ServicesConfig, may_change=True)
+
+    @property
+    def online(self) -> "Config":
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.loss.beta)
+
+    def batch_shape(self) -> BatchShape:
+        return BatchShape(self.prompts_per_step, self.group_size, self.max_req_tokens, self.max_res_tokens)
 
     def roles(self) -> dict[str, ActorConfig]:
-        """The roles that this run starts, by name."""
-        roles = {**vars(self.actors), **vars(self.services)}
-        # With LoRA the trainer is its own reference, as it holds the starting weights.
-        if not self.loss.beta or self.trainer.lora.rank:
-            del roles["ref_model"]
-        return roles
+        used = {"reward_actor": self.rewards, "environment": self.environment.in_use}
+        return {role: settings for role, settings in super().roles().items() if used.get(role, True)}
+
+    def check(self) -> None:
+        if self.dynamic_sampling.enabled and self.group_size == 1:
+            raise InputError("dynamic_sampling.enabled=true needs a group_size above 1, as one episode has no signal")
+        if self.rollout and self.environment.in_use:
+            raise InputError("rollout takes the place of the turns of environment.tools and environment.fn; set one")
+        for name, asked in {"eval.path": self.eval.path, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
+            if asked and not self.rewards:
+                raise InputError(f"{name} needs rewards to score the answers with, and there are none")
+        super().check()

@@ -104,11 +104,18 @@ class Crew:
         await self._changes.until(lambda: self.serving or not (self._restarts and self.seats))
         return self.choose()
 
-    async def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """Call each rank of one replica. With restarts, one that fails is made again, so it must be repeatable."""
-        errors = 0
+    async def call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], last: list[Replica] | None = None
+    ) -> list[Any]:
+        """Call each rank of one replica. With restarts, one that fails is made again, so it must be repeatable.
+
+        The replica is put in `last`, and one that is there already is used for as long as it serves.
+        """
+        errors, last = 0, [] if last is None else last
         while True:
-            replica = await self.wait_for_one()
+            if not (last and last[0].healthy and last[0] in self._rotation):
+                last[:] = [await self.wait_for_one()]
+            replica = last[0]
             try:
                 return await replica.call(name, *args, **kwargs)
             except ReplicaFailure:
@@ -125,6 +132,7 @@ class Crew:
                 errors += replica.healthy
                 if errors == TRIES:
                     raise
+                last.clear()
                 if len(replica.processes) > 1:
                     replica.fail(str(error))  # Its other ranks may be left in a collective.
                 elif replica.healthy:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from copy import copy
 from typing import Any
 
 from forge.controller.crew import Crew
@@ -14,16 +15,17 @@ from forge.controller.replica import Replica
 class ServiceEndpoint:
     """A replica with several ranks runs a call on all of them, and answers with its first rank's result."""
 
-    def __init__(self, crew: Crew, session: ContextVar[Replica | None], name: str) -> None:
+    def __init__(self, crew: Crew, session: ContextVar[Replica | None], name: str, last: list[Replica] | None) -> None:
         self._crew = crew
         self._session = session
         self._name = name
+        self._last = last
 
     async def route(self, *args: Any, **kwargs: Any) -> Any:
         """Call the session's replica, or else the healthy one with the fewest calls in progress."""
         if replica := self._session.get():
             return (await replica.call(self._name, *args, **kwargs))[0]
-        return (await self._crew.call(self._name, args, kwargs))[0]
+        return (await self._crew.call(self._name, args, kwargs, self._last))[0]
 
     async def fanout(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Call every healthy replica."""
@@ -38,13 +40,20 @@ class Service:
     def __init__(self, actor_class: type, crew: Crew) -> None:
         self._class = actor_class
         self._session: ContextVar[Replica | None] = ContextVar("forge_session", default=None)
+        self._last: list[Replica] | None = None
         self.crew = crew
 
     def __getattr__(self, name: str) -> ServiceEndpoint:
         if name.startswith("_"):
             raise AttributeError(name)
         require_endpoint(self._class, name)
-        return ServiceEndpoint(self.crew, self._session, name)
+        return ServiceEndpoint(self.crew, self._session, name, self._last)
+
+    def sticky(self) -> "Service":
+        """A handle whose routed calls stay on one replica while that serves, and then move to another."""
+        handle = copy(self)
+        handle._last = []
+        return handle
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[None]:

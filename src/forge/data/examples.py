@@ -1,16 +1,15 @@
-"""A data set as SFT sees it: rows of token ids. Raw data is prepared at load, so both kinds are read in one way."""
+"""A data set as rows of token ids. Raw data is prepared at load, so both kinds are read in one way."""
 
 import random
 import tempfile
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from forge.config.paths import expanded
-from forge.config.schema import DatasetConfig
-from forge.config.sft import SftConfig
+from forge.config.schema import DatasetConfig, OfflineConfig
 from forge.data.arrow import BATCH_ROWS
 from forge.data.conversations import read_conversations
 from forge.data.masking import Example, Masker
@@ -21,32 +20,46 @@ from forge.observability import notice
 
 
 def load_rows(
-    source: DatasetConfig, config: SftConfig, tokenizer: Any, vocabulary: int | None, limit: int | None = None
+    source: DatasetConfig, config: OfflineConfig, tokenizer: Any, vocabulary: int | None, limit: int | None = None
 ) -> PreparedRows:
     """Of raw data, only the first `limit` rows that can be used are read."""
-    header = Header.of(tokenizer, config.tokenizer or config.model, source.system_prompt, config.chat_template_kwargs)
-    if is_prepared(source.path):
-        rows = PreparedRows(expanded(source.path), source.path)
-        rows.header.check(header, source.path)
-    else:
-        try:
-            # The mapping outlives the name, so nothing is left behind and an edit cannot reach a live run.
-            with tempfile.NamedTemporaryFile(prefix="forge-sft-") as file:
-                write_rows(file, header, _encoded(source, config, tokenizer, limit))
-                rows = PreparedRows(Path(file.name), source.path)
-        except OSError as error:
-            raise InputError(
-                f"the data cannot be copied to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
-            ) from None
+    if not is_prepared(source.path):
+        return cached_rows(_encoded(source, config, tokenizer, limit), source, config, tokenizer, vocabulary)
+    rows = PreparedRows(expanded(source.path), source.path)
+    rows.header.check(_header(source, config, tokenizer), source.path)
     rows.check_fit(config.max_sequence_tokens, vocabulary)
     return rows
 
 
-def rows_of_step(step: int, rows: int, config: SftConfig) -> list[int]:
+def cached_rows(
+    encoded: Iterable[list[Example]],
+    source: DatasetConfig,
+    config: OfflineConfig,
+    tokenizer: Any,
+    vocabulary: int | None,
+) -> PreparedRows:
+    """The `encoded` rows of `source`, held on the disk."""
+    try:
+        # The mapping outlives the name, so nothing is left behind and an edit cannot reach a live run.
+        with tempfile.NamedTemporaryFile(prefix="forge-rows-") as file:
+            write_rows(file, _header(source, config, tokenizer), encoded)
+            rows = PreparedRows(Path(file.name), source.path)
+    except OSError as error:
+        raise InputError(
+            f"the data cannot be copied to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
+        ) from None
+    rows.check_fit(config.max_sequence_tokens, vocabulary)
+    return rows
+
+
+def _header(source: DatasetConfig, config: OfflineConfig, tokenizer: Any) -> Header:
+    return Header.of(tokenizer, config.tokenizer or config.model, source.system_prompt, config.chat_template_kwargs)
+
+
+def rows_of_step(step: int, rows: int, config: OfflineConfig) -> list[int]:
     """Each epoch holds every row once. A step's rows depend only on the seed, so there is no cursor to save."""
-    places = (
-        divmod(position, rows) for position in range((step - 1) * config.rows_per_step, step * config.rows_per_step)
-    )
+    size = config.batch_shape().groups
+    places = (divmod(position, rows) for position in range((step - 1) * size, step * size))
     return [
         permuted(place, rows, f"{config.seed}/{epoch}") if config.dataset.shuffle else place for epoch, place in places
     ]
@@ -74,7 +87,9 @@ def packs(rows: PreparedRows, size: int, seed: int | None) -> Iterator[list[Exam
     return ([rows[row][place] for row, place in own] for own in members)
 
 
-def _encoded(source: DatasetConfig, config: SftConfig, tokenizer: Any, limit: int | None) -> Iterator[list[Example]]:
+def _encoded(
+    source: DatasetConfig, config: OfflineConfig, tokenizer: Any, limit: int | None
+) -> Iterator[list[Example]]:
     max_tokens = config.max_sequence_tokens
     masker, conversations = Masker(tokenizer, max_tokens, config.chat_template_kwargs), read_conversations(source)
     too_long = _Skipped(f"are longer than max_sequence_tokens={max_tokens} after templating")

@@ -8,7 +8,7 @@ from typing import IO
 
 from forge.config.model import find_tokenizer
 from forge.config.paths import expanded
-from forge.config.sft import SftConfig
+from forge.config.schema import OfflineConfig
 from forge.data.examples import load_rows, packs
 from forge.data.prepared import PreparedRows, is_ours, write_rows
 from forge.data.tokenizer import load_tokenizer
@@ -18,7 +18,7 @@ MAX_PACK_TOKENS = 1 << 22
 """A batch of such rows still fits Arrow's 32-bit offsets."""
 
 
-def prepare_file(config: SftConfig, output: str, pack: int | None) -> str:
+def prepare_file(config: OfflineConfig, output: str, pack: int | None) -> str:
     """Write `config.dataset`, a conversation a row or in packs of `pack` tokens. Returns what it wrote, in words."""
     if pack is not None and not config.max_sequence_tokens <= pack <= MAX_PACK_TOKENS:
         raise InputError(
@@ -34,10 +34,10 @@ def prepare_file(config: SftConfig, output: str, pack: int | None) -> str:
     written = PreparedRows(path, output)
     tokens = sum(map(sum, written.lengths()))
     layout = f"{len(written):,} packs, {tokens / len(written) / pack:.1%} full" if pack else f"{len(written):,} rows"
-    steps = -(-len(written) // config.rows_per_step)
+    steps = -(-len(written) // (each := config.batch_shape().groups))
     return (
         f"Wrote {output}: {tokens:,} tokens in {layout}. "
-        f"At rows_per_step={config.rows_per_step} an epoch is {steps:,} step{'s' * (steps > 1)}"
+        f"At rows_per_step={each} an epoch is {steps:,} step{'s' * (steps > 1)}"
     )
 
 

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from forge.config import snapshot
-from forge.config.schema import Config, DatasetConfig, given
+from forge.config.keys import given
+from forge.config.schema import Config, DatasetConfig
 from forge.data.lengths import Lengths
 from forge.data.order import permuted
 from forge.data.rows import HEAD_ROWS, Row, eval_source, read_rows

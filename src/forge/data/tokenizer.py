@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from forge.config import snapshot
+from forge.config.model import ModelSpec
 from forge.data.columns import as_messages
 from forge.data.rows import Row
 from forge.data.templating import Chat, Template, check_plain, template_of, tool_name, unlisted
@@ -30,6 +31,17 @@ def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
     if chat_template:
         tokenizer.chat_template = read_chat_template(chat_template)
     return tokenizer
+
+
+def require_same_vocabulary(spec: ModelSpec, name: str) -> None:
+    """Refuse the model `name`, of `spec.folder`, unless its tokenizer has each token of the run's under the same id."""
+    ours, theirs = (load_tokenizer(folder).get_vocab() for folder in (spec.tokenizer_folder, spec.folder))
+    if differing := sorted((index, token) for token, index in ours.items() if theirs.get(token) != index):
+        index, token = differing[0]
+        raise InputError(
+            f"{name} has another tokenizer than the model that is trained, so it cannot score that one's tokens: "
+            f"{len(differing):,} differ, the first being {token!r} with the id {index}"
+        )
 
 
 def encode_prompt(

@@ -14,7 +14,7 @@ from forge.errors import InputError
 from forge.generation.engine import Request
 from forge.generation.graphs import Step, StepGraphs
 from forge.generation.kv_cache import Entry, KVCache
-from forge.generation.sampling import Sample, extend, note_experts, note_prompt_experts
+from forge.generation.sampling import Generation, extend, note_experts, note_prompt_experts
 from forge.moe.recording import Routed
 from forge.observability import Reduce, notice, record_metric
 from forge.training.causal_lm import CausalLM
@@ -28,7 +28,7 @@ _HEADROOM = 64
 
 
 class Decoder(Protocol):
-    def step(self, waiting: deque[Sequence[Sample]], version: int, routed: Routed | None = None) -> None: ...
+    def step(self, waiting: deque[Sequence[Generation]], version: int, routed: Routed | None = None) -> None: ...
 
 
 class BatchingDecoder:
@@ -44,9 +44,9 @@ class BatchingDecoder:
         self._forward = partial(_forward, lm, self.cache)
         self._graphs: StepGraphs | None = None
         self._graphed_moves = -1
-        self._running: dict[Sample, Entry] = {}  # The oldest first.
+        self._running: dict[Generation, Entry] = {}  # The oldest first.
 
-    def step(self, waiting: deque[Sequence[Sample]], version: int, routed: Routed | None = None) -> None:
+    def step(self, waiting: deque[Sequence[Generation]], version: int, routed: Routed | None = None) -> None:
         if groups := self._admit(waiting):
             self._prefill(groups, version, routed)
         else:
@@ -55,8 +55,8 @@ class BatchingDecoder:
         for sample in [sample for sample in self._running if sample.finished]:
             self.cache.release(self._running.pop(sample))
 
-    def _admit(self, waiting: deque[Sequence[Sample]]) -> list[Sequence[Sample]]:
-        groups: list[Sequence[Sample]] = []
+    def _admit(self, waiting: deque[Sequence[Generation]]) -> list[Sequence[Generation]]:
+        groups: list[Sequence[Generation]] = []
         rows, tokens = len(self._running), 0
         room = self.cache.room - _headroom(self._running) if waiting else 0
         while waiting:
@@ -69,14 +69,14 @@ class BatchingDecoder:
             rows, tokens = rows + len(group), tokens + length
         return groups
 
-    def _preempt(self, waiting: deque[Sequence[Sample]]) -> None:
+    def _preempt(self, waiting: deque[Sequence[Generation]]) -> None:
         while len(self._running) > max(1, self.cache.room):
             sample, entry = self._running.popitem()
             self.cache.release(entry)
             waiting.appendleft([sample])
             record_metric("policy/generate/count_preemptions", 1, Reduce.SUM)
 
-    def _prefill(self, groups: list[Sequence[Sample]], version: int, routed: Routed | None) -> None:
+    def _prefill(self, groups: list[Sequence[Generation]], version: int, routed: Routed | None) -> None:
         samples = [sample for group in groups for sample in group]
         owners = [index for index, group in enumerate(groups) for _ in group]
         longest = max(len(sample.request.prompt_ids) + sample.request.max_tokens for sample in samples)
@@ -90,7 +90,7 @@ class BatchingDecoder:
                 if group[0].token_ids:  # Its earlier tokens keep the experts with which they were scored.
                     note_experts(group, experts[[prompt.tokens[-1]]])
                 else:
-                    note_prompt_experts(group, experts[[*prompt.prefix, *prompt.tokens]])
+                    note_prompt_experts(group, experts[prompt.places])
         extend(samples, logits[owners], version)
 
     def _decode(self, version: int, routed: Routed | None) -> None:
@@ -114,7 +114,7 @@ class BatchingDecoder:
         return self._graphs
 
 
-def _headroom(samples: Iterable[Sample]) -> int:
+def _headroom(samples: Iterable[Generation]) -> int:
     return sum(min(_HEADROOM, sample.request.max_tokens - len(sample.token_ids)) for sample in samples)
 
 
@@ -130,8 +130,8 @@ def _prompts_together(prompts: list[tuple[int, ...]]) -> tuple[MicroBatch, list[
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False) if len(prompts) > 1 else ()
     shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
     batch = MicroBatch()
-    prefix = batch.append(prompts[0][:shared], range(0))
-    batch.predictors = [batch.append(prompt[shared:], prefix)[-1] for prompt in prompts]
+    prefix = batch.append(prompts[0][:shared]).places
+    batch.predictors = [batch.append(prompt[shared:], prefix).tokens[-1] for prompt in prompts]
     return batch, batch.spans[-len(prompts) :]
 
 
@@ -152,12 +152,12 @@ class GroupDecoder:
     def _matches_the_trainer(self) -> bool:
         """RWKV's cache, for one, mixes the rows of a batch in transformers 5.27."""
         request = Request((5, 3, 8), samples=3, max_tokens=5)
-        group = [Sample(request, index) for index in range(request.samples)]
+        group = [Generation(request, index) for index in range(request.samples)]
         self.step(deque([group]), version=0)
         whole = torch.cat([self._lm(MicroBatch().add(request.prompt_ids, [s.token_ids]))[0] for s in group])
         return self._lm.within_rounding(whole.cpu() - torch.tensor([s.logprobs for s in group]).flatten())
 
-    def step(self, waiting: deque[Sequence[Sample]], version: int, routed: Routed | None = None) -> None:
+    def step(self, waiting: deque[Sequence[Generation]], version: int, routed: Routed | None = None) -> None:
         group = waiting.popleft()
         request = group[0].request
 

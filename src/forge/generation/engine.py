@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from forge.config import snapshot
 from forge.config.model import read_model_config
 from forge.errors import BrokenReplica
-from forge.rl.types import Episode
+from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
 
 T = TypeVar("T")
@@ -31,15 +31,15 @@ class Request:
     top_p: float = 1.0
     top_k: int = 0
     stop_ids: frozenset[int] = frozenset()
-    """The tokens that end an episode. The one that does is its last token."""
+    """The tokens that end a completion. The one that does is its last token."""
     stop_strings: tuple[str, ...] = ()
-    """The token that completes one of these in the sampled text ends the episode too, and is its last token."""
+    """The token that completes one of these in the sampled text ends the completion too, and is its last token."""
     with_routing: bool = False
-    """Give the episodes the experts that their tokens went to. The engine must be started for router replay."""
+    """Give the completions the experts that their tokens went to. The engine must be started for router replay."""
 
 
 class Engine(Protocol):
-    def generate(self, request: Request) -> "asyncio.Future[list[Episode]]":
+    def generate(self, request: Request) -> "asyncio.Future[list[Completion]]":
         """Queue a request at once, so that requests made with no `await` between them keep their order."""
 
     async def load_weights(self, manifest: Manifest) -> float:

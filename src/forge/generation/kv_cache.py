@@ -61,7 +61,7 @@ class KVCache:
         """Attends over packed `spans`, and gives each of `prompts` an entry that may grow to `longest` tokens."""
         self._reserve_rows(len(prompts), longest)
         slots = self._take(sum(len(span.tokens) for span in spans))
-        entries = [Entry(self._free_rows.pop(), [slots[i] for i in (*one.prefix, *one.tokens)]) for one in prompts]
+        entries = [Entry(self._free_rows.pop(), [slots[i] for i in one.places]) for one in prompts]
         rows = np.zeros((len(entries), max(len(entry.slots) for entry in entries)), np.int32)
         for row, entry in zip(rows, entries, strict=True):
             row[: len(entry.slots)] = entry.slots

@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,13 +10,12 @@ from torch import Tensor
 
 from forge.generation.engine import Request
 from forge.generation.stop_strings import StopStrings
-from forge.rl.routing import Routing
-from forge.rl.types import Episode
+from forge.rl.types import Completion, compact_experts
 from forge.training.truncation import UNTRUNCATED, Truncation
 
 
-class Sample:
-    """An episode while it is being generated."""
+class Generation:
+    """A completion while it is being generated."""
 
     def __init__(self, request: Request, index: int, stop_strings: StopStrings | None = None) -> None:
         self.request = request
@@ -27,7 +25,7 @@ class Sample:
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
-        self.prompt_routing: Routing | None = None
+        self.prompt_routing: np.ndarray | None = None
         self.experts: list[np.ndarray] = []
         """[layers, top_k] for each of its tokens that has been an input."""
 
@@ -46,29 +44,29 @@ class Sample:
         self.versions.append(version)
         self.stopped = token in self.request.stop_ids or bool(self._stop_strings and self._stop_strings(self.token_ids))
 
-    def episode(self) -> Episode:
-        episode = Episode(tuple(self.token_ids), tuple(self.logprobs), tuple(self.versions), not self.stopped)
-        if not (self.request.with_routing and self.prompt_routing):
-            return episode
+    def completion(self) -> Completion:
+        done = Completion.of(self.request.prompt_ids, self.token_ids, self.logprobs, self.versions, not self.stopped)
+        if not self.request.with_routing or self.prompt_routing is None:
+            return done
         experts = np.array(self.experts, np.int32).reshape(-1, *self.prompt_routing.shape[1:])
-        return replace(episode, routing=Routing.of(experts), prompt_routing=self.prompt_routing)
+        return done.with_routing(self.prompt_routing, compact_experts(experts))
 
 
-def note_prompt_experts(group: Sequence[Sample], experts: np.ndarray) -> None:
+def note_prompt_experts(group: Sequence[Generation], experts: np.ndarray) -> None:
     """`experts` is [prompt tokens, layers, top_k]."""
-    routing = Routing.of(experts)
+    routing = compact_experts(experts)
     for sample in group:
         sample.prompt_routing = routing
 
 
-def note_experts(samples: Sequence[Sample], experts: np.ndarray) -> None:
+def note_experts(samples: Sequence[Generation], experts: np.ndarray) -> None:
     """`experts` is [samples, layers, top_k], for their last tokens."""
     for sample, own in zip(samples, experts, strict=True):
         if not sample.finished:
             sample.experts.append(own)
 
 
-def extend(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
+def extend(samples: Sequence[Generation], logits: Tensor, version: int) -> None:
     """Add a token to each sample, from its row of the float32 [samples, vocabulary] `logits`."""
 
     def column(values: list[float], dtype: torch.dtype = torch.float32) -> Tensor:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from forge.config.keys import given
 from forge.config.model import ModelSpec
-from forge.config.schema import PolicyConfig, given
+from forge.config.schema import PolicyConfig
 from forge.generation.engine import Engine
 
 USUAL_BATCH_SIZE = 256

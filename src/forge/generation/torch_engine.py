@@ -13,10 +13,10 @@ from forge.config.model import ModelSpec
 from forge.errors import BrokenReplica
 from forge.generation.decoders import BatchingDecoder, Decoder, GroupDecoder
 from forge.generation.engine import Request, require_recording, require_weights
-from forge.generation.sampling import Sample
+from forge.generation.sampling import Generation
 from forge.generation.stop_strings import stop_strings_for
 from forge.moe.recording import experts_modules, recording
-from forge.rl.types import Episode
+from forge.rl.types import Completion
 from forge.training.causal_lm import CausalLM
 from forge.training.compiling import compile_model
 from forge.training.loading import empty_model, load_model, weights_of
@@ -50,25 +50,25 @@ class TorchEngine:
         self._compiled = compiled and device.type == "cuda"
         self._decoder: Decoder | None = None
         self._thread = ThreadPoolExecutor(1, "forge-engine")
-        self._arrived: list[Sequence[Sample]] = []
-        self._open: dict[asyncio.Future[list[Episode]], Sequence[Sample]] = {}
+        self._arrived: list[Sequence[Generation]] = []
+        self._open: dict[asyncio.Future[list[Completion]], Sequence[Generation]] = {}
         self._loop: asyncio.Task[None] | None = None
         self._unpaused = asyncio.Event()
         self._unpaused.set()
 
-    def generate(self, request: Request) -> asyncio.Future[list[Episode]]:
+    def generate(self, request: Request) -> asyncio.Future[list[Completion]]:
         require_weights(self._version)
         require_recording(request, bool(self._recorded))
         future = asyncio.get_running_loop().create_future()
         stop_strings = stop_strings_for(self._spec.tokenizer_folder, request.stop_strings)
-        self._open[future] = [Sample(request, index, stop_strings) for index in range(request.samples)]
+        self._open[future] = [Generation(request, index, stop_strings) for index in range(request.samples)]
         self._arrived.append(self._open[future])
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._serve())
         return future
 
     async def _serve(self) -> None:
-        waiting: deque[Sequence[Sample]] = deque()
+        waiting: deque[Sequence[Generation]] = deque()
         while self._open:
             await self._unpaused.wait()
             # Handed over only between steps, so requests that arrive together start together.
@@ -84,7 +84,7 @@ class TorchEngine:
                 if all(sample.finished for sample in samples):
                     del self._open[future]
                     if not future.done():
-                        future.set_result([sample.episode() for sample in samples])
+                        future.set_result([sample.completion() for sample in samples])
 
     def _fail(self, error: Exception) -> None:
         for future in self._open:
@@ -94,7 +94,7 @@ class TorchEngine:
         self._arrived.clear()
         self._decoder = None
 
-    def _step(self, waiting: deque[Sequence[Sample]]) -> None:
+    def _step(self, waiting: deque[Sequence[Generation]]) -> None:
         if self._decoder is None:
             self._decoder = BatchingDecoder(self.lm, *self._limits) if self.lm.packs else GroupDecoder(self.lm)
         with recording(self._recorded) as routed:

@@ -25,7 +25,7 @@ from forge.generation.vllm_adapter import ADAPTER, adapter_arguments
 from forge.generation.vllm_args import LEAST_CACHE_BYTES
 from forge.generation.vllm_routing import layers_with_experts, with_routing
 from forge.generation.vllm_scheduler import STOP_STRINGS, holding_logprobs, logprobs_of
-from forge.rl.types import Episode
+from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class VllmEngine:
         # For each running request and each of its samples: every version, and the token from which it serves.
         self._versions: dict[str, list[list[tuple[int, int]]]] = {}
 
-    def generate(self, request: Request) -> asyncio.Future[list[Episode]]:
+    def generate(self, request: Request) -> asyncio.Future[list[Completion]]:
         if not self._swapping.locked():
             require_weights(self._version)
         require_recording(request, bool(self._recorded))
@@ -100,7 +100,7 @@ class VllmEngine:
         finally:
             task.cancel()
 
-    async def _generate(self, request: Request) -> list[Episode]:
+    async def _generate(self, request: Request) -> list[Completion]:
         parameters = SamplingParams(
             n=request.samples if request.temperature else 1,  # vLLM refuses several greedy samples.
             max_tokens=request.max_tokens,
@@ -128,11 +128,11 @@ class VllmEngine:
             result = await outputs.get()
         finally:
             del self._versions[name]
-        episodes = [_episode(output, versions[output.index]) for output in result.outputs]
+        completions = [_completion(request.prompt_ids, output, versions[output.index]) for output in result.outputs]
         if request.with_routing:
             reported = [output.routed_experts for output in result.outputs]
-            episodes = with_routing(episodes, reported, len(request.prompt_ids), self._recorded)
-        return episodes * (request.samples // len(episodes))
+            completions = with_routing(completions, reported, len(request.prompt_ids), self._recorded)
+        return completions * (request.samples // len(completions))
 
     async def load_weights(self, manifest: Manifest) -> float:
         return await self._while_alive(self._load_weights(manifest))
@@ -191,14 +191,14 @@ def _refusal(error: ValidationError, router_replay: bool) -> str:
     return f"vLLM refuses its settings: {causes}"
 
 
-def _episode(output: Any, versions: list[tuple[int, int]]) -> Episode:
+def _completion(prompt_ids: tuple[int, ...], output: Any, versions: list[tuple[int, int]]) -> Completion:
     if output.finish_reason not in ("stop", "length"):
         raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
     token_ids, logprobs = tuple(output.token_ids), logprobs_of(output)
     tags: list[int] = []
     for version, first in versions:
         tags[first:] = [version] * (len(token_ids) - first)
-    return Episode(token_ids, logprobs, tuple(tags), truncated=output.finish_reason == "length")
+    return Completion.of(prompt_ids, token_ids, logprobs, tags, truncated=output.finish_reason == "length")
 
 
 def device_defaults(engine: EngineSpec, max_batch_size: int) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""Turns the experts that vLLM reports into each episode's `Routing`. Needs no vLLM."""
+"""Turns the experts that vLLM reports into each sample's routing. Needs no vLLM."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,8 +9,7 @@ import torch
 from forge.config.model import ModelSpec
 from forge.errors import RunError
 from forge.moe.recording import experts_modules
-from forge.rl.routing import Routing
-from forge.rl.types import Episode
+from forge.rl.types import Completion, compact_experts
 from forge.training.loading import empty_model
 
 
@@ -22,12 +20,12 @@ def layers_with_experts(spec: ModelSpec) -> list[int]:
 
 
 def with_routing(
-    episodes: Sequence[Episode], reported: Sequence[np.ndarray | None], prompt_tokens: int, layers: list[int]
-) -> list[Episode]:
-    """`reported` holds each episode's [prompt and response tokens - 1, all layers, top_k] experts."""
+    completions: Sequence[Completion], reported: Sequence[np.ndarray | None], prompt_tokens: int, layers: list[int]
+) -> list[Completion]:
+    """`reported` holds each completion's [prompt and response tokens - 1, all layers, top_k] experts."""
     routed, prompt_routing = [], None
-    for episode, experts in zip(episodes, reported, strict=True):
-        inputs = prompt_tokens + len(episode.token_ids) - 1
+    for completion, experts in zip(completions, reported, strict=True):
+        inputs = len(completion.sample) - 1
         if experts is None or len(experts) != inputs:
             raise RunError(f"vLLM gave the experts of {0 if experts is None else len(experts)} of {inputs} tokens")
         experts = experts[:, layers]
@@ -38,6 +36,6 @@ def with_routing(
                 "on a GPU set policy.engine_args.moe_backend=triton, else policy.engine=torch"
             )
         # The trainer computes the prompt once, so it follows the first sample's pass over it.
-        prompt_routing = prompt_routing or Routing.of(experts[:prompt_tokens])
-        routed.append(replace(episode, routing=Routing.of(experts[prompt_tokens:]), prompt_routing=prompt_routing))
+        prompt_routing = compact_experts(experts[:prompt_tokens]) if prompt_routing is None else prompt_routing
+        routed.append(completion.with_routing(prompt_routing, compact_experts(experts[prompt_tokens:])))
     return routed

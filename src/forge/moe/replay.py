@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from forge.errors import InputError
 from forge.moe.layers import expert_layer
 from forge.moe.recording import chosen_experts, experts_modules
-from forge.rl.routing import Routing
 
 # What transformers calls the router, beside a module of experts.
 ROUTER_NAMES = ("gate", "router")
@@ -107,9 +106,9 @@ class RouterReplay:
         self._choices = 0
 
     @contextmanager
-    def following(self, routing: Sequence[Routing], rows: list[int] | None = None) -> Iterator[None]:
+    def following(self, routing: Sequence[np.ndarray], rows: list[int] | None = None) -> Iterator[None]:
         """One forward pass and its backward pass, whose tokens are those of `routing` in order, or these `rows`."""
-        chosen = np.concatenate([part.array() for part in routing])
+        chosen = np.concatenate(routing)
         experts = torch.from_numpy(chosen if rows is None else chosen[rows]).to(self._device)
         if experts.shape[1] != len(self._layers):
             raise ValueError(f"the sampler routed {experts.shape[1]} layers, and the model has {len(self._layers)}")

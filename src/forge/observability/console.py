@@ -3,6 +3,7 @@
 import io
 import json
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO, cast
@@ -46,8 +47,16 @@ class _Output(io.TextIOBase):
 
 
 class Console:
-    def __init__(self, file: TextIO, steps: int, show_steps: bool = True, folder: Path | None = None) -> None:
-        """Warnings are also kept in `folder`, for the report."""
+    def __init__(
+        self,
+        file: TextIO,
+        steps: int,
+        show_steps: bool = True,
+        folder: Path | None = None,
+        columns: Mapping[str, str] = {},
+    ) -> None:
+        """Warnings are also kept in `folder`, for the report. `columns` are the algorithm's own metrics, by label."""
+        self._columns = columns
         self._folder = folder
         self._steps = steps
         self._show_steps = show_steps
@@ -91,7 +100,7 @@ class Console:
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self._progress.update(self._task, completed=step)
-        if self._show_steps and (line := step_line(metrics)):
+        if self._show_steps and (line := step_line(metrics, self._columns)):
             self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {line}")
 
     def close(self) -> None:
@@ -99,19 +108,16 @@ class Console:
             self._progress.stop()
 
 
-def step_line(metrics: dict[str, float]) -> str:
+def step_line(metrics: dict[str, float], own: Mapping[str, str] = {}) -> str:
     parts = [_reward("reward", metrics.get("reward/evaluate_response/avg_total_reward"), "", metrics)]
-    columns = {
-        "rl_trainer/avg_sft_loss": "loss {:.4f}",
-        "rl_trainer/kl": "kl {:.4f}",
-        "rl_trainer/tokens_per_s": "{:,.0f} tok/s",
-    }
+    columns = {key: f"{label} {{:.4f}}" for label, key in {**own, "kl": "rl_trainer/kl"}.items()}
+    columns["rl_trainer/tokens_per_s"] = "{:,.0f} tok/s"
     parts += [form.format(metrics[key]) for key, form in columns.items() if key in metrics]
     if total := metrics.get(f"{_TRAINING}/total_duration_avg_s"):
         phases = ", ".join(
             f"{label} {sum(metrics.get(f'{_TRAINING}/{phase}/duration_avg_s', 0) for phase in phases):.1f}"
             for label, phases in _PHASES.items()
-            if label != "sync" or "rl_trainer/avg_sft_loss" not in metrics
+            if label != "sync" or f"{_TRAINING}/push_weights/duration_avg_s" in metrics
         )
         parts.append(f"{total:.1f} s ({phases})")
     parts.append(_reward("eval", metrics.get("eval/avg_reward"), "eval/", metrics))

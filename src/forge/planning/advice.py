@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from forge.config.algorithms import SameConfig
-from forge.config.schema import Config, given
-from forge.config.sft import SftConfig
+from forge.config.keys import given
+from forge.config.schema import SameConfig, TrainingConfig
 from forge.planning.hardware import USUAL_GPUS_PER_HOST
 
 GPUS_PER_HOST = "--gpus-per-host"
@@ -25,7 +24,7 @@ _COSTS = {
 }
 
 
-def advise(config: Config | SftConfig, gpus: int, excess: Callable[[Changes], float]) -> list[Changes]:
+def advise(config: TrainingConfig, gpus: int, excess: Callable[[Changes], float]) -> list[Changes]:
     """Sets of changes, each of which is enough.
 
     `excess` plans with some changes, and gives the bytes that do not fit, or infinity if they are not allowed. `gpus`
@@ -81,7 +80,7 @@ def _combined(knobs: Mapping[str, list[Any]], excess: Callable[[Changes], float]
     return changes
 
 
-def _knobs(config: Config | SftConfig, gpus: int) -> dict[str, list[Any]]:
+def _knobs(config: TrainingConfig, gpus: int) -> dict[str, list[Any]]:
     """Each key with the values to try, from the least change. The keys that cost least come first."""
     trainer, ranks = config.trainer, config.actors.trainer
     local, most = config.provisioner.launcher == "local", max(gpus, USUAL_GPUS_PER_HOST)
@@ -105,13 +104,14 @@ def _knobs(config: Config | SftConfig, gpus: int) -> dict[str, list[Any]]:
         GPUS_PER_HOST: list(range(gpus + 1, most + 1)) if local else [],
         "actors.trainer.procs": list(range(ranks.procs + 1, most + 1)),
     }
-    if isinstance(config, Config):
-        policy = config.services.policy
-        by_args = "tensor_parallel_size" in config.policy.engine_args and policy.procs == 1
+    for role in config.frozen_models():
+        knobs[f"services.{role}.procs"] = doubled(config.roles()[role].procs, most)
+    if online := config.online:
+        procs, arguments = online.services.policy.procs, online.policy.engine_args
+        by_args = "tensor_parallel_size" in arguments and procs == 1
         key = "policy.engine_args.tensor_parallel_size" if by_args else "services.policy.procs"
-        knobs[key] = doubled(config.policy.engine_args.get("tensor_parallel_size", policy.procs), most)
-        knobs["services.ref_model.procs"] = doubled(config.services.ref_model.procs, most)
-        knobs["policy.max_batch_size"] = halved(config.policy.max_batch_size, config.group_size)
+        knobs[key] = doubled(arguments.get("tensor_parallel_size", procs), most)
+        knobs["policy.max_batch_size"] = halved(online.policy.max_batch_size, online.group_size)
         knobs["policy.engine_args.gpu_memory_utilization"] = [0.05, 0.25, 0.5, 0.9, 0.95]
     return knobs | {
         "actors.trainer.hosts": [] if local else [hosts for hosts in _HOSTS if hosts > (ranks.hosts or math.inf)],

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from forge.config.schema import Config, ProvisionerConfig, TrainingConfig
-from forge.config.sft import SftConfig
+from forge.config.schema import ProvisionerConfig, TrainingConfig
 from forge.controller.devices import Gpu
 from forge.controller.hosts import Host
 from forge.controller.launchers.slurm_script import job_settings
 from forge.errors import InputError, suggest
 
-MODEL_ROLES = ("trainer", "policy", "ref_model")
 USUAL_GPUS_PER_HOST = 8
 _USUAL_CORES = 16
 # What CUDA offers of each card, in GiB. Where two share a name, the larger comes first.
@@ -37,7 +35,7 @@ class Hardware:
     like: Host | None = None
     """A real host, whose memory, cores and packages they have. Otherwise they lack nothing but memory to offload to."""
 
-    def hosts(self, config: Config | SftConfig, sizes: Mapping[str, int]) -> tuple[Host, dict[str, list[Host]]]:
+    def hosts(self, config: TrainingConfig, sizes: Mapping[str, int]) -> tuple[Host, dict[str, list[Host]]]:
         """The controller's host, and those of each mesh in `sizes`."""
         here = Host.here()
         if not self.gpu:
@@ -51,18 +49,20 @@ class Hardware:
             for name, size in sizes.items()
         }
 
-    def count(self, config: Config | SftConfig, mesh: str | None = None) -> int:
+    def count(self, config: TrainingConfig, mesh: str | None = None) -> int:
         if self.gpus_per_host:
             return self.gpus_per_host
         if (asked := _asked_gpus(config.provisioner, mesh)) is not None:
             return int(asked.rpartition(":")[2])
-        roles = [settings for role, settings in config.roles().items() if role in MODEL_ROLES and settings.with_gpus]
+        roles = [
+            settings for role, settings in config.roles().items() if role in config.model_roles() and settings.with_gpus
+        ]
         most = max([USUAL_GPUS_PER_HOST, *(settings.procs for settings in roles)])
         if config.provisioner.launcher != "local":
             return most
         ranks = [settings.procs * getattr(settings, "num_replicas", 1) for settings in roles]
-        if isinstance(config, Config) and type(size := config.policy.engine_args.get("tensor_parallel_size")) is int:
-            ranks += [(size - config.services.policy.procs) * config.services.policy.num_replicas]
+        if (online := config.online) and type(size := online.policy.engine_args.get("tensor_parallel_size")) is int:
+            ranks += [(size - online.services.policy.procs) * online.services.policy.num_replicas]
         # A config with one process for each role is taken to be for one GPU.
         return 1 if max(ranks, default=1) == 1 else min(sum(ranks), most)
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from forge.config.schema import Config, LoraConfig, given
-from forge.config.sft import SftConfig
+from forge.config.keys import given
+from forge.config.schema import LoraConfig, TrainingConfig
 from forge.planning.activations import Activations
 from forge.planning.families import count_experts
 from forge.planning.mesh import Mesh
 from forge.planning.shape import Count, Shape
-from forge.planning.workload import fullest_passes, longest_sequence
+from forge.planning.workload import fullest_passes
 
 GIB = 1 << 30
 WIDTHS = {"float32": 4, "bfloat16": 2}
@@ -47,7 +47,7 @@ class Compute:
         return WIDTHS[self.dtype]
 
 
-def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, merges: bool = False) -> Memory:
+def trainer_memory(config: TrainingConfig, shape: Shape, compute: Compute, merges: bool = False) -> Memory:
     """At the fullest of a backward pass's moments: at the head, in a block, and as it ends.
 
     A trainer that `merges` its adapters into the weights for a sync may hold more then.
@@ -60,7 +60,7 @@ def trainer_memory(config: Config | SftConfig, shape: Shape, compute: Compute, m
 
 
 def _in_a_pass(
-    config: Config | SftConfig, kept: Activations, mesh: Mesh, compute: Compute, buffers: float, merges: bool
+    config: TrainingConfig, kept: Activations, mesh: Mesh, compute: Compute, buffers: float, merges: bool
 ) -> Memory:
     trainer, width, shape, work, lora = config.trainer, compute.width, kept.shape, kept.work, config.trainer.lora
     trained = shape.adapters(lora) if lora.rank else shape.parameters
@@ -95,7 +95,7 @@ def _in_a_pass(
     head = 0 if lora.rank else shape.vocabulary * shape.hidden * width
     whole = sum(kept.saved(block) * count for block, count in shape.blocks.items())
     saved = inputs + whole * (1 - recomputed / max(shape.layers, 1))
-    entropy = isinstance(config, Config) and (config.loss.entropy_bonus or config.loss.is_users)
+    entropy = config.online and (config.online.loss.entropy_bonus or config.online.loss.is_users)
     at_head: dict[str, float] = {
         "activations": saved + kept.around_the_head(),
         "logits": kept.logits(20 if entropy else 12),
@@ -118,9 +118,9 @@ def _in_a_pass(
     return _memory(max(moments, key=lambda parts: sum(parts.values())), certain, offloaded)
 
 
-def reference_memory(config: Config, shape: Shape, compute: Compute) -> Memory:
+def reference_memory(config: TrainingConfig, shape: Shape, compute: Compute, ranks: int) -> Memory:
     config = replace(config, trainer=config.trainer.resolved())
-    mesh = Mesh.of(config.trainer.parallelism, config.services.ref_model.ranks, count_experts(shape.settings))
+    mesh = Mesh.of(config.trainer.parallelism, ranks, count_experts(shape.settings))
     kept = _activations(config, shape, mesh, compute, LoraConfig(), given(config.reference.groups_per_call, 1))[-1]
     weights = mesh.stored(shape.parameters) * compute.width
     in_blocks, at_head = max(map(kept.unsaved, shape.blocks), default=0), kept.logits(12)
@@ -133,7 +133,7 @@ def reference_memory(config: Config, shape: Shape, compute: Compute) -> Memory:
     return _memory(parts, weights)
 
 
-def checkpoint_bytes(config: Config | SftConfig, shape: Shape) -> int:
+def checkpoint_bytes(config: TrainingConfig, shape: Shape) -> int:
     trainer = config.trainer.resolved()
     trained = shape.adapters(trainer.lora) if trainer.lora.rank else shape.parameters
     return trained.total * (4 + 2 * WIDTHS[trainer.optimizer.moments_dtype])
@@ -145,14 +145,14 @@ def _memory(parts: Mapping[str, float], certain: float, offloaded: Mapping[str, 
 
 
 def _activations(
-    config: Config | SftConfig, shape: Shape, mesh: Mesh, compute: Compute, lora: LoraConfig, groups: int | None = None
+    config: TrainingConfig, shape: Shape, mesh: Mesh, compute: Compute, lora: LoraConfig, groups: int | None = None
 ) -> list[Activations]:
     fused = compute.on_gpu and compute.width == 2 and config.trainer.backend.experts != "torch"
     settings = (lora, compute.width, compute.on_gpu, fused, config.trainer.compile)
     return [Activations(shape, work, *settings) for work in fullest_passes(config, mesh, groups)]
 
 
-def _copies(config: Config | SftConfig, shape: Shape, mesh: Mesh) -> float:
+def _copies(config: TrainingConfig, shape: Shape, mesh: Mesh) -> float:
     """How many parameters FSDP2 holds gathered at once."""
     trainer = config.trainer
     whole = shape.parameters
@@ -167,9 +167,9 @@ def _copies(config: Config | SftConfig, shape: Shape, mesh: Mesh) -> float:
     )
 
 
-def _dispatch_buffers(config: Config | SftConfig, kept: Activations, mesh: Mesh, compute: Compute) -> float:
+def _dispatch_buffers(config: TrainingConfig, kept: Activations, mesh: Mesh, compute: Compute) -> float:
     """The fused dispatcher has a slot for each token of each peer. DeepEP's buffers are taken to be as large."""
     if mesh.ep == 1 or not compute.on_gpu or config.trainer.backend.dispatcher == "torch":
         return 0
-    tokens = max(config.trainer.max_tokens_per_microbatch, math.ceil(longest_sequence(config) / mesh.cp))
+    tokens = max(config.trainer.max_tokens_per_microbatch, math.ceil(config.batch_shape().longest / mesh.cp))
     return mesh.ep * tokens * kept.shape.hidden * compute.width

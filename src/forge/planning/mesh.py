@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import product
 
-from forge.config.schema import Config, ParallelismConfig, TrainingConfig
+from forge.config.schema import ParallelismConfig, TrainingConfig
 from forge.errors import InputError
 from forge.planning.families import Settings, count_experts
 from forge.planning.shape import Count
@@ -66,8 +66,8 @@ def layout_problem(config: TrainingConfig, settings: Settings) -> str | None:
         return f"trainer.router_replay=true, but {config.model} has no experts"
     if config.trainer.lora.rank and config.trainer.lora.experts and not _has_experts(settings):
         return f"trainer.lora.experts=true, but {config.model} has no experts"
-    if isinstance(config, Config) and (heads := _heads(settings)):
-        ranks = config.policy.engine_args.get("tensor_parallel_size", config.services.policy.procs)
+    if (online := config.online) and (heads := _heads(settings)):
+        ranks = online.policy.engine_args.get("tensor_parallel_size", online.services.policy.procs)
         keys = settings.get("num_key_value_heads") or heads
         working = [n for n in _divisors(heads) if keys % n == 0 or n % keys == 0]
         if type(ranks) is int and ranks > 1 and ranks not in working:

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from forge.config.schema import ActorConfig, Config
-from forge.config.sft import SftConfig
+from forge.config.schema import ActorConfig, Config, TrainingConfig
 from forge.controller.devices import GpuPool
 from forge.controller.hosts import Host, Seat
 from forge.errors import InputError
@@ -16,8 +15,6 @@ from forge.observability import notice
 from forge.planning.transport import choose_channel
 from forge.weights.channel import ChannelSpec
 
-# In the order in which they are given GPUs.
-MODEL_ROLES = ("trainer", "policy", "ref_model")
 MAX_REWARD_WORKERS = 8
 MAX_THREADS_BESIDE_A_GPU = 8
 
@@ -57,7 +54,7 @@ class Placement(Seating):
     channel: ChannelSpec
 
 
-def mesh_sizes(config: Config | SftConfig) -> dict[str, int]:
+def mesh_sizes(config: TrainingConfig) -> dict[str, int]:
     """The hosts that the launcher must provide for each mesh: as many as the largest of its roles takes."""
     sizes: dict[str, int] = {}
     for role, settings in config.roles().items():
@@ -68,9 +65,11 @@ def mesh_sizes(config: Config | SftConfig) -> dict[str, int]:
     return sizes
 
 
-def place(config: Config, own_host: Host, meshes: Meshes | None = None) -> Placement:
-    """A role whose mesh is not in `meshes` runs on the controller's own host."""
-    seating = seat_roles(config, own_host, meshes)
+def place(asked: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Seating:
+    """A `Placement` if the run has a policy. A role whose mesh is not in `meshes` runs on the controller's own host."""
+    seating = _seat_roles(asked, own_host, meshes)
+    if not (config := asked.online):
+        return seating
     roles = seating.roles
     engine, why_engine = _engine(config, _policy_ranks(config), roles)
     channel, why_channel = choose_channel(config, roles["trainer"].all_seats, roles["policy"].all_seats)
@@ -78,23 +77,23 @@ def place(config: Config, own_host: Host, meshes: Meshes | None = None) -> Place
     return Placement(roles, seating.dtype, reasons, engine, channel)
 
 
-def seat_roles(config: Config | SftConfig, own_host: Host, meshes: Meshes | None = None) -> Seating:
-    """All of `place` that needs no policy."""
+def _seat_roles(config: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Seating:
+    with_models = config.model_roles()
     ranks = {role: settings.procs for role, settings in config.roles().items()}
-    ranks |= {"policy": _policy_ranks(config)} if isinstance(config, Config) else {}
+    ranks |= {"policy": _policy_ranks(config.online)} if config.online else {}
     pools: dict[Host, GpuPool] = {}
     roles = {}
-    for role in sorted(ranks, key=lambda role: (*MODEL_ROLES, role).index(role)):
+    for role in dict.fromkeys([*with_models, *ranks]):
         settings = config.roles()[role]
         hosts = _hosts_of_replicas(settings, (meshes or {}).get(settings.mesh_name or role, [own_host]))
         sharers = Counter(host for replica in hosts for host in replica)
         on_gpu = settings.with_gpus
         if on_gpu == "auto":
-            on_gpu = role in MODEL_ROLES and any(host.gpus for host in sharers)
+            on_gpu = role in with_models and any(host.gpus for host in sharers)
         pools = {host: GpuPool(host.gpus, host.name) for host in sharers} | pools
         seats = tuple(tuple(Seat(h, pools[h].take(ranks[role], role) if on_gpu else ()) for h in own) for own in hosts)
         cores = min(host.cores // (ranks[role] * replicas) for host, replicas in sharers.items())
-        roles[role] = Resources(seats, settings.threads or _threads(role, cores, on_gpu))
+        roles[role] = Resources(seats, settings.threads or _threads(role, cores, on_gpu, role in with_models))
 
     dtype, why_dtype = _dtype(config, roles)
     _check_dispatcher(config, roles)
@@ -166,16 +165,16 @@ def _policy_ranks(config: Config) -> int:
     return size
 
 
-def _threads(role: str, share: int, on_gpu: bool) -> int:
+def _threads(role: str, share: int, on_gpu: bool, has_model: bool) -> int:
     """Each role may use every core, so none idles while the others wait for it."""
     if role == "reward_actor":
         return max(1, min(share, MAX_REWARD_WORKERS))
-    if role not in MODEL_ROLES:
+    if not has_model:
         return 1
     return max(1, min(share, MAX_THREADS_BESIDE_A_GPU) if on_gpu else share)
 
 
-def _dtype(config: Config | SftConfig, roles: dict[str, Resources]) -> tuple[str, str]:
+def _dtype(config: TrainingConfig, roles: dict[str, Resources]) -> tuple[str, str]:
     if config.trainer.dtype != "auto":
         return config.trainer.dtype, f"{config.trainer.dtype}, as configured"
     if roles["trainer"].on_gpus:
@@ -211,10 +210,10 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
     return EngineSpec(name, ranks, sharers, config.trainer.router_replay, compiled), f"vllm, {why}"
 
 
-def _check_dispatcher(config: Config | SftConfig, roles: dict[str, Resources]) -> None:
+def _check_dispatcher(config: TrainingConfig, roles: dict[str, Resources]) -> None:
     name = config.trainer.backend.dispatcher
     package = {"fused": "triton", "deepep": "deep_ep", "hybridep": "deep_ep"}.get(name)
-    for seat in (seat for role in ("trainer", "ref_model") if role in roles for seat in roles[role].all_seats):
+    for seat in (seat for role in ("trainer", *config.frozen_models()) for seat in roles[role].all_seats):
         if package and package not in seat.host.packages:
             raise InputError(
                 f"trainer.backend.dispatcher={name} needs the package {package}, which {seat.host.name} lacks; "

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from forge.config.keys import given
 from forge.config.lora import sends_adapter
-from forge.config.schema import Config, given
+from forge.config.schema import Config
 from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
 from forge.generation.vllm_args import LEAST_CACHE_BYTES
 from forge.planning.memory import GIB, Compute, Memory
 from forge.planning.shape import Shape
-from forge.planning.workload import longest_sequence
 from forge.weights.channel import ChannelSpec
 
 MERGED = "merged weights"
@@ -113,7 +113,7 @@ def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: En
     rows, tokens = given(config.policy.max_batch_size, USUAL_BATCH_SIZE), _PREFILL_TOKENS
     if engine.name == "torch":
         rows = rows if config.eval.path else min(rows, sequences_in_flight(config))
-        tokens = max(min(tokens, rows * config.max_req_tokens), longest_sequence(config))
+        tokens = max(min(tokens, rows * config.max_req_tokens), config.batch_shape().longest)
     return {
         "weights": shape.parameters.total * compute.width / engine.tensor_parallel,
         "activations": _pass(shape, tokens, rows, compute.width) + _GRAPHS * compute.on_gpu,

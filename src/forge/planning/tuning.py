@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic
 
-from forge.config.algorithms import SameConfig
-from forge.config.schema import AUTO, Config
+from forge.config.keys import AUTO
+from forge.config.schema import Config, SameConfig
 from forge.generation.spec import USUAL_BATCH_SIZE
 from forge.planning.advice import Changes, changed
 from forge.planning.estimate import Estimate, size
@@ -19,7 +19,7 @@ from forge.planning.footprint import Footprint
 from forge.planning.placement import Placement, Seating
 from forge.planning.serving import CacheNeeds, sequences_in_flight
 from forge.planning.shape import Shape
-from forge.planning.workload import group_tokens, longest_sequence, run_seconds, step_tokens
+from forge.planning.workload import run_seconds, step_tokens
 
 TOKENS, RECOMPUTED = "trainer.max_tokens_per_microbatch", "trainer.activation_checkpointing"
 _MOMENTS = "trainer.optimizer.moments_dtype"
@@ -83,16 +83,17 @@ class Tuner(Generic[SameConfig]):
         self._given: SameConfig = config
         self._config: SameConfig = config
         self._shape, self._seating = shape, seating
-        self._footprint = Footprint(config, shape, seating, max_tokens or longest_sequence(config))
+        self._footprint = Footprint(config, shape, seating, max_tokens or config.batch_shape().longest)
         self._on_gpu = seating.roles["trainer"].on_gpus
         self._sizes = _ON_A_GPU if self._on_gpu else _ON_A_CPU
         self._seconds = run_seconds(config, shape)
         self._reasons: dict[str, str] = {}
         self._cache = CacheNeeds(1, 0, 0)
         self._choose_compiling()
-        if isinstance(config, Config):
-            self._choose_batches(config)
-            self._choose_pausing(config)
+        self._choose_scoring()
+        if config.online:
+            self._choose_batches(config.online)
+            self._choose_pausing(config.online)
         self._choose_savings()
 
     def least(self) -> Estimate:
@@ -144,7 +145,7 @@ class Tuner(Generic[SameConfig]):
 
     def _fits(self, changes: Changes, cache_bytes: float) -> bool:
         estimate = self._estimate(changes, cache_bytes)
-        return all(self._spare(estimate, role) >= -1 for role in ("trainer", "ref_model"))
+        return all(self._spare(estimate, role) >= -1 for role in ("trainer", *self._given.frozen_models()))
 
     def _fastest(self, rungs: list[Changes], cache_bytes: float) -> Changes:
         return next((rung for rung in rungs if self._fits(rung, cache_bytes)), self._ladder()[-1])
@@ -166,13 +167,16 @@ class Tuner(Generic[SameConfig]):
         most = _LARGEST_BATCH if roles["policy"].on_gpus else USUAL_BATCH_SIZE
         rows = min(max(USUAL_BATCH_SIZE, math.ceil(in_flight / 16) * 16), most)
         self._choose("policy.max_batch_size", rows, f"as a replica has up to {in_flight:,} episodes in flight")
-        if "ref_model" in roles and roles["ref_model"].on_gpus:
-            groups = math.ceil(config.prompts_per_step / config.services.ref_model.num_replicas)
+        assert self._config.online
+        self._cache = self._footprint.cache_needs(self._config.online)
+
+    def _choose_scoring(self) -> None:
+        frozen = [self._seating.roles[role] for role in self._given.frozen_models()]
+        if on_gpus := [len(role.seats) for role in frozen if role.on_gpus]:
+            groups = math.ceil(self._given.batch_shape().groups / max(on_gpus))
             self._choose("reference.groups_per_call", groups, "as a GPU waits for Python in a pass of one group")
-        elif "ref_model" in roles:
+        elif frozen:
             self._choose("reference.groups_per_call", 1, "as a CPU gains nothing from more, and repeats bit for bit")
-        assert isinstance(self._config, Config)
-        self._cache = self._footprint.cache_needs(self._config)
 
     def _choose_pausing(self, config: Config) -> None:
         """Processes take turns on a GPU, so decode steps beside the trainer delay the prompts that would fill them."""
@@ -225,13 +229,13 @@ class Tuner(Generic[SameConfig]):
         if not self._is_auto(TOKENS):
             return [self._given.trainer.max_tokens_per_microbatch]
         most = self._sizes.most
-        if isinstance(self._given, Config):
+        if not self._given.batch_shape().packed:
             most = min(most, math.ceil(step_tokens(self._given) / self._given.actors.trainer.ranks / _UNIT) * _UNIT)
         return [*range(max(_FEWEST_TOKENS, most), _FEWEST_TOKENS - 1, -_UNIT)]
 
     def _busy(self) -> int:
         """Rounded up to whole groups, which are not cut to fill a micro-batch."""
-        busy, group = self._sizes.busy, group_tokens(self._given)
+        busy, group = self._sizes.busy, self._given.batch_shape().group_tokens
         whole = math.ceil(math.ceil(busy / group) * group / _UNIT) * _UNIT if group < busy else busy
         return max(whole, self._budgets()[-1])
 
@@ -259,7 +263,7 @@ class Tuner(Generic[SameConfig]):
         else:
             why = "as more would be no faster" if tokens == self._sizes.most else "which hold a rank's whole step"
         self._choose(TOKENS, tokens, why)
-        longest = math.ceil(longest_sequence(self._given) / self._given.trainer.parallelism.cp)
+        longest = math.ceil(self._given.batch_shape().longest / self._given.trainer.parallelism.cp)
         most = changed(self._config, rung).trainer.recomputed_blocks(layers, longest)
         if self._given.trainer.offload.activations is True:
             why = "as trainer.offload.activations needs it"
@@ -282,7 +286,7 @@ class Tuner(Generic[SameConfig]):
                 self._choose(key, not faster, f"as {held} do not fit")
 
     def _with_engine(self, cache_bytes: int) -> Placement:
-        assert isinstance(self._seating, Placement) and isinstance(self._config, Config)
+        assert isinstance(self._seating, Placement) and self._config.online
         engine, cache, policy = self._seating.engine, self._cache, self._seating.roles["policy"]
         tokens = int(cache_bytes // cache.token_bytes)
         why = cache.fixed_by or ("as no more can be in flight" if cache_bytes >= cache.wanted else "the most that fit")
@@ -295,7 +299,7 @@ class Tuner(Generic[SameConfig]):
         engine = replace(engine, compiled=compiled, cache_bytes=cache_bytes, cache_tokens=tokens)
         if engine.name == "vllm" and policy.on_gpus and engine.tensor_parallel == 1:
             cores = self._policy_cores()
-            executor = self._config.policy.engine_args.get("distributed_executor_backend")
+            executor = self._config.online.policy.engine_args.get("distributed_executor_backend")
             choices = {
                 f"{executor}, as configured": executor,
                 f"uni, as the host has only {cores} cores": cores < _CORES_FOR_A_WORKER,

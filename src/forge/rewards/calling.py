@@ -50,7 +50,7 @@ class Problem:
 class Response:
     text: str
     """The whole turn, with its reasoning."""
-    token_ids: tuple[int, ...] = ()
+    token_ids: Sequence[int] = ()
     truncated: bool = False
     messages: list[dict[str, Any]] | None = None
     environment_reward: float | None = None
@@ -152,7 +152,7 @@ class RewardFunction:
         on_request = {
             "answer_text": response.text if response.answer is None else response.answer,
             "reasoning_text": response.reasoning,
-            "token_ids": list(response.token_ids),
+            "token_ids": list(response.token_ids) if "token_ids" in self._parameters else None,
             "truncated": response.truncated,
             "messages": response.messages,
             "environment_reward": response.environment_reward,

@@ -26,9 +26,13 @@ class Verdict(NamedTuple):
     outcomes: tuple[Outcome, ...]
     environment_failed: bool
 
-    @property
-    def has_failure(self) -> bool:
-        return self.environment_failed or any(outcome.error for outcome in self.outcomes)
+
+class Score(NamedTuple):
+    total: float | None
+    """The weighted sum. None where no reward applies, or one with `on_failure: skip` failed."""
+    parts: dict[str, float | None]
+    """Each reward's own value, by its name."""
+    failed: bool
 
 
 class _Health:
@@ -78,19 +82,14 @@ class Grader:
         self._pool = pool
         self._health = [_Health(spec, run_groups) for spec in specs]
 
-    async def score(self, problem: Problem, responses: Sequence[Response], trained: bool = True) -> list[float | None]:
-        return self.totals(await self.verdicts(problem, responses), trained)
-
     async def verdicts(self, problem: Problem, responses: Sequence[Response]) -> list[Verdict]:
         by_reward = await asyncio.gather(*(self._pool.score(i, problem, responses) for i in range(len(self._specs))))
         return [Verdict(tuple(own[i] for own in by_reward), one.environment_failed) for i, one in enumerate(responses)]
 
-    def totals(self, verdicts: Sequence[Verdict], trained: bool) -> list[float | None]:
-        """The weighted sum for each response; None where no reward applies, or one with `on_failure: skip` failed.
-
-        Evaluation's answers are not `trained`: each gets a number, and none shows whether a reward can teach.
-        """
+    def scores(self, verdicts: Sequence[Verdict], trained: bool) -> list[Score]:
+        """Evaluation's answers are not `trained`: each gets a number, and none shows whether a reward can teach."""
         terms: list[list[float]] = [[] for _ in verdicts]
+        parts: list[dict[str, float | None]] = [{} for _ in verdicts]
         skipped: set[int] = set()
         for index, spec in enumerate(self._specs):
             outcomes = [verdict.outcomes[index] for verdict in verdicts]
@@ -105,13 +104,15 @@ class Grader:
             values = [stand_in if i in failed else outcome.value for i, outcome in enumerate(outcomes)]
             self._health[index].see(outcomes, values, trained)
             _record(spec.name, outcomes, [value for value in values if value is not None])
-            for own, value in zip(terms, values, strict=True):
+            for own, named, value in zip(terms, parts, values, strict=True):
+                named[spec.name] = value
                 own += [] if value is None else [spec.weight * value]
         totals = [sum(own, 0.0) if (own or not trained) and i not in skipped else None for i, own in enumerate(terms)]
         _record_mean(f"{_KEY}/avg_total_reward", [total for total in totals if total is not None])
         if trained:
             record_metric(f"{_KEY}/tied_group_fraction", not _varies(totals))
-        return totals
+        failures = (one.environment_failed or any(outcome.error for outcome in one.outcomes) for one in verdicts)
+        return [*map(Score, totals, parts, failures)]
 
     def _fails_with_environment(self, index: int) -> bool:
         """Rewards that read the environment's do. If none does, all do, or else a crash would cost nothing."""

@@ -27,8 +27,10 @@ class RewardSpec:
 def configured_rewards(config: Config) -> list[RewardSpec]:
     """The run's rewards, with the options that default to its other settings."""
     specs = parse_rewards(config.rewards)
-    if not config.environment.fn and any(spec.fn == "environment" for spec in specs):
-        raise InputError("the reward environment needs a class in environment.fn; tools alone give no reward")
+    if not (config.environment.fn or config.rollout) and any(spec.fn == "environment" for spec in specs):
+        raise InputError(
+            "the reward environment needs a class in environment.fn, or a rollout; tools alone give no reward"
+        )
     return [_with_lengths(spec, config.max_res_tokens) if spec.fn == "length_penalty" else spec for spec in specs]
 
 

@@ -1,58 +1,54 @@
-"""Holds finished groups until their step's batch is whole."""
+"""The replay buffer: the one owner of the groups that are sampled and not yet trained."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterable
 
 from forge.observability import Reduce, record_metric
-from forge.rl.types import Batch, Group, Slot
-
-
-def _tokens_by_age(group: Group) -> Counter[int]:
-    """A count of `Group.ages`, without a step of Python for each token."""
-    ages: Counter[int] = Counter()
-    for episode in group.episodes:
-        for version in set(episode.policy_versions):
-            ages[group.prompt.slot.step - 1 - version] += episode.policy_versions.count(version)
-    return ages
+from forge.rl.types import Batch, Group
 
 
 class Buffer:
     """Admission bounds staleness, so nothing here is thrown away, and a stale group is a fault."""
 
-    def __init__(self, prompts_per_step: int, max_policy_age: int, taken: int = 0) -> None:
-        """`taken` is the last step that has been trained."""
+    def __init__(self, prompts_per_step: int, max_policy_age: int, restored: Iterable[Group] = ()) -> None:
         self._prompts_per_step = prompts_per_step
         self._max_policy_age = max_policy_age
         self._steps: defaultdict[int, dict[int, Group]] = defaultdict(dict)
-        self._taken = taken
-        self._changed = asyncio.Condition()
-
-    def __contains__(self, slot: Slot) -> bool:
-        return slot.step <= self._taken or slot.index in self._steps.get(slot.step, ())
+        self._filled = asyncio.Condition()
+        for group in restored:
+            self._steps[group.prompt.slot.step][group.prompt.slot.index] = group
 
     async def add(self, group: Group) -> None:
-        if (slot := group.prompt.slot) in self:
-            raise ValueError(f"{slot} was filled twice")
-        ages = _tokens_by_age(group)
-        if not 0 <= min(ages) <= max(ages) <= self._max_policy_age:
-            raise ValueError(
-                f"{slot} holds tokens of ages {min(ages)} to {max(ages)}, with max_policy_age={self._max_policy_age}"
-            )
-        self._steps[slot.step][slot.index] = group
+        slot, staleness = group.prompt.slot, group.staleness()
+        if len(staleness):
+            least, most = int(staleness.min()), int(staleness.max())
+            if not 0 <= least <= most <= self._max_policy_age:
+                raise ValueError(
+                    f"{slot} holds tokens of staleness {least} to {most}, with max_policy_age={self._max_policy_age}"
+                )
+            record_metric("buffer/evict/avg_policy_staleness", staleness.mean(), count=len(staleness))
+            record_metric("buffer/evict/max_policy_staleness", most, Reduce.MAX)
         record_metric("buffer/add/count_episodes_added", len(group.episodes), Reduce.SUM)
-        for age, tokens in ages.items():
-            record_metric("buffer/evict/avg_policy_staleness", age, count=tokens)
-        record_metric("buffer/evict/max_policy_staleness", max(ages), Reduce.MAX)
-        async with self._changed:
-            self._changed.notify_all()
+        self._steps[slot.step][slot.index] = group
+        if len(self._steps[slot.step]) == self._prompts_per_step:
+            async with self._filled:
+                self._filled.notify_all()
 
     async def take(self, step: int) -> Batch:
-        """Wait for the step's groups, and remove them."""
-        async with self._changed:
-            await self._changed.wait_for(lambda: len(self._steps[step]) == self._prompts_per_step)
+        """Wait for the step's groups. They stay until the next step is asked for, as a checkpoint may yet need them."""
+        self.discard(step - 1)
+        async with self._filled:
+            await self._filled.wait_for(lambda: len(self._steps[step]) == self._prompts_per_step)
         capacity = self._prompts_per_step * (self._max_policy_age + 1)
-        held = sum(map(len, self._steps.values()))
-        record_metric("buffer/sample/avg_buffer_utilization_pct", 100 * held / capacity)
-        self._taken = step
-        groups = self._steps.pop(step)
-        return Batch(step, tuple(groups[index] for index in sorted(groups)))
+        record_metric("buffer/sample/avg_buffer_utilization_pct", 100 * sum(map(len, self._steps.values())) / capacity)
+        return Batch(step, self._groups(step))
+
+    def discard(self, step: int) -> None:
+        self._steps.pop(step, None)
+
+    def after(self, step: int) -> list[Group]:
+        return [group for later in sorted(self._steps) if later > step for group in self._groups(later)]
+
+    def _groups(self, step: int) -> tuple[Group, ...]:
+        return tuple(group for _, group in sorted(self._steps[step].items()))

@@ -1,4 +1,4 @@
-"""The loss of each sampled token. `averaging` says how much each counts in its step."""
+"""The loss of each sampled token. `PolicyObjective` says how much each counts in its step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Tokens:
 
 
 # Gives the loss of each token, and whether it was clipped.
-Objective = Callable[[Tokens, LossConfig], tuple[Tensor, Tensor]]
+Surrogate = Callable[[Tokens, LossConfig], tuple[Tensor, Tensor]]
 
 
 def clipped(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
@@ -74,19 +74,19 @@ def _bounded(ratio: Tensor, config: LossConfig) -> Tensor:
     return ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
 
 
-OBJECTIVES: dict[str, Objective] = {"grpo": clipped, "dapo": clipped, "dr_grpo": clipped, "gspo": gspo, "cispo": cispo}
+SURROGATES: dict[str, Surrogate] = {"grpo": clipped, "dapo": clipped, "dr_grpo": clipped, "gspo": gspo, "cispo": cispo}
 
 
 class Loss:
-    """An objective, with the importance weights and the KL term that any of them may have."""
+    """A surrogate objective, with the importance weights and the KL term that any of them may have."""
 
     def __init__(self, config: LossConfig, device: torch.device) -> None:
         self._config = config.resolved()
         if not config.is_users:
-            self._objective = OBJECTIVES[config.type]
+            self._surrogate = SURROGATES[config.type]
             return
         self._function = load_callable(config.type, "the loss")
-        self._objective = self._users
+        self._surrogate = self._users
         self._try_out(device)
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
@@ -98,13 +98,17 @@ class Loss:
             "token_mult_prob_error": drift.abs().exp(),
         }
         if (limit := config.max_importance_weight) is None:
-            loss, statistics["clip_fraction"] = self._objective(tokens, config)
+            loss, statistics["clip_fraction"] = self._surrogate(tokens, config)
         else:
             # The weight takes over all of the gap to the sampler, which leaves the objective a ratio of 1.
             on_policy = replace(tokens, old_logprobs=tokens.logprobs.detach())
-            loss, statistics["clip_fraction"] = self._objective(on_policy, config)
+            loss, statistics["clip_fraction"] = self._surrogate(on_policy, config)
             loss = loss * drift.exp().clamp(max=limit)
             statistics["truncated_weight_fraction"] = drift.exp() > limit
+        if (threshold := config.off_policy_mask_threshold) is not None:
+            kl = torch.cat([-part.mean().expand_as(part) for part in drift.split(tokens.lengths)])
+            masked = statistics["off_policy_masked_fraction"] = (tokens.advantages < 0) & (kl > threshold)
+            loss = loss.masked_fill(masked, 0)
         if tokens.ref_logprobs is not None:
             kl = _k3(tokens.ref_logprobs - tokens.logprobs)
             loss = loss + config.beta * kl

@@ -1,6 +1,6 @@
-"""A live run: everything around the algorithm's two loops.
+"""A live run: everything around an algorithm's loop. One that samples from its policy has two sides:
 
-roll-outs, a task for each slot                     training, one loop
+rollouts, a task for each slot                      training, one loop
 ───────────────────────────────                     ──────────────────
 admitted once the policy's version is               waits until every slot of
 within max_policy_age of the step      ◀────┐       its step is in the buffer
@@ -11,8 +11,8 @@ dataset → policy → reward → reference       │       train_step → push_
                                             └────── the new version admits more slots
 """
 
+from forge.run.algorithm import Algorithm
 from forge.run.command import launch
 from forge.run.run import Run
-from forge.run.sft import SftRun
 
-__all__ = ["Run", "SftRun", "launch"]
+__all__ = ["Algorithm", "Run", "launch"]

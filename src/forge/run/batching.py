@@ -1,10 +1,15 @@
-"""Gathers the calls that wait for a service, so that a replica takes them in one."""
+"""Gathers calls to a service, so that a replica takes several in one."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from forge.controller.changes import Changes
-from forge.rl.types import Group
+from forge.controller.service import Service
+from forge.rl.types import Completion, Group, Slot
+from forge.rollouts.sampler import SamplerCall
+
+_Member = tuple[Slot, SamplerCall, asyncio.Future[list[Completion]]]
 
 
 class Batcher:
@@ -32,6 +37,54 @@ class Batcher:
             finally:
                 self._calls -= 1
                 self._changes.notify()
-            for waiting, done in zip(taken, groups, strict=True):
-                if not waiting.cancelled():
-                    waiting.set_result(done)
+            _resolve(taken, groups)
+
+
+class LockstepBatcher:
+    """Makes the rollouts' calls enter the engine together and in order, however they arrived.
+
+    A matmul's rounding depends on what else is in its batch, so a run that repeats bit for bit needs this. A round
+    waits until each slot in `active` has a call in it. It is one call, so after a fault all of it is sampled again.
+    """
+
+    def __init__(self, policy: Service) -> None:
+        self.active: set[Slot] = set()
+        self._policy = policy
+        self._waiting: list[_Member] = []
+        self._changes = Changes()
+
+    async def join(self, slot: Slot, call: SamplerCall) -> list[Completion]:
+        if not self._waiting:  # A task of its own, as a rollout may cancel the call that opens the round.
+            self._round = asyncio.create_task(self._sample_round(self._waiting))
+        members, task = self._waiting, self._round
+        members.append((slot, call, result := asyncio.get_running_loop().create_future()))
+        self._changes.notify()
+        try:
+            return await result
+        finally:
+            if all(one.cancelled() for *_, one in members):
+                task.cancel()
+                members.clear()
+
+    def leave(self, slot: Slot) -> None:
+        self.active.discard(slot)
+        self._changes.notify()
+
+    async def _sample_round(self, members: list[_Member]) -> None:
+        await self._changes.until(lambda: self.active <= {slot for slot, *_ in members})
+        self._waiting = []
+        members.sort(key=lambda member: member[0])
+        calls, results = [call for _, call, _ in members], [result for *_, result in members]
+        size = -(-len(calls) // max(len(self._policy.crew.serving), 1))  # The run may have been given replicas.
+        parts = (self._policy.generate_together.route(calls[i : i + size]) for i in range(0, len(calls), size))
+        try:
+            _resolve(results, [completions for part in await asyncio.gather(*parts) for completions in part])
+        except Exception as error:
+            for result in (result for result in results if not result.done()):
+                result.set_exception(error)
+
+
+def _resolve(futures: list[asyncio.Future[Any]], results: list[Any]) -> None:
+    for future, result in zip(futures, results, strict=True):
+        if not future.cancelled():
+            future.set_result(result)

@@ -5,29 +5,25 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from forge.config.algorithms import SameConfig
-from forge.config.schema import Config
-from forge.config.sft import SftConfig
-from forge.config.validation import validate
+from forge.config.keys import validate
+from forge.config.schema import SameConfig, TrainingConfig
 from forge.errors import InputError
 from forge.observability import notice
 from forge.planning.advice import GPUS_PER_HOST, Changes, advise, changed
 from forge.planning.estimate import Device, Estimate, remedies
 from forge.planning.hardware import Hardware, asked_gpu
 from forge.planning.mesh import layout_problem
-from forge.planning.placement import Seating, mesh_sizes, place, seat_roles
+from forge.planning.placement import Seating, mesh_sizes, place
 from forge.planning.shape import Shape, listed_shape, read_shape
 from forge.planning.tuning import Tuner, Tuning
-from forge.planning.workload import longest_sequence
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|memory for the cache blocks|available KV cache memory")
 # After running out, a change is offered only if it plans this much less of the GPU than the run that failed.
 _SAVING = 0.2
 
 
-def seat_on(config: Config | SftConfig, hardware: Hardware) -> Seating:
-    own_host, meshes = hardware.hosts(config, mesh_sizes(config))
-    return place(config, own_host, meshes) if isinstance(config, Config) else seat_roles(config, own_host, meshes)
+def seat_on(config: TrainingConfig, hardware: Hardware) -> Seating:
+    return place(config, *hardware.hosts(config, mesh_sizes(config)))
 
 
 def find_remedies(
@@ -68,7 +64,7 @@ def fit(config: SameConfig, folder: str, seating: Seating, max_tokens: int = 0) 
         advice = remedies(_for_a_run(find_remedies(config, shape, hardware)))
         # The estimate is checked against GPUs, for the families that the plan knows.
         if least.surely_fails or (least.excess and hardware.gpu and shape.listed):
-            longest = f"sequences have up to {longest_sequence(config):,} tokens"
+            longest = f"sequences have up to {config.batch_shape().longest:,} tokens"
             raise InputError("\n".join([f"the run cannot fit, where {longest}:", *least.problems(), advice]))
         outcome = "the run may run out of memory" if least.excess else "micro-batches will be split"
         notice("\n".join([f"{outcome} if sequences are as long as the config allows:", *tightest.problems(), advice]))

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -12,7 +12,8 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 from uuid import UUID
 
-from forge.rl.routing import Routing
+import numpy as np
+
 from forge.rl.types import Group
 
 _field_types = cache(get_type_hints)
@@ -36,47 +37,65 @@ _DECODERS = {kind.__name__: decode for kind, (_, decode) in _CODECS.items()}
 
 def dump_group(group: Group) -> str:
     """Raises TypeError for a value that would not come back as it is."""
-    # A group's episodes share the prompt's routing, so each is written once and named by its place.
-    routings: dict[Routing, int] = {}
+    # A group's samples share the prompt's routing, so each array is written once and named by its place.
+    arrays: dict[int, tuple[int, np.ndarray]] = {}
 
     def plain(kind: Any, value: Any) -> Any:
         kind, origin, arguments = _parts(kind)
         if value is None:
             return None
-        if kind is Routing:
-            return routings.setdefault(value, len(routings))
+        if kind is np.ndarray:
+            return arrays.setdefault(id(value), (len(arrays), value))[0]
         if origin in (tuple, list):
             return value if arguments[0] in (int, float) else [plain(arguments[0], item) for item in value]
-        if origin is dict:
+        if origin in (dict, Mapping):
             return {key: plain(arguments[1], item) for key, item in _with_text_keys(value).items()}
         if isinstance(kind, type) and is_dataclass(kind):
             return {name: plain(own, getattr(value, name)) for name, own in _field_types(kind).items()}
         return value.value if isinstance(kind, type) and issubclass(kind, Enum) else _tagged(value)
 
     stored = plain(Group, group)
-    table = [[base64.b64encode(routing.data).decode(), routing.dtype, routing.shape] for routing in routings]
-    return json.dumps({"group": stored, "routings": table})
+    table = [[base64.b64encode(one.tobytes()).decode(), one.dtype.str, one.shape] for _, one in arrays.values()]
+    return json.dumps({"group": stored, "arrays": table})
 
 
 def load_group(line: str | bytes) -> Group:
     stored = json.loads(line, object_hook=_untagged)
-    routings = [Routing(base64.b64decode(data), dtype, tuple(shape)) for data, dtype, shape in stored["routings"]]
+    table = stored["routings"] if "routings" in stored else stored["arrays"]
+    arrays = [np.frombuffer(base64.b64decode(data), dtype).reshape(shape) for data, dtype, shape in table]
+    for episode in stored["group"]["episodes"] if "routings" in stored else ():
+        episode["samples"] = [_sample_of_format_1(stored["group"]["prompt"]["token_ids"], episode)]
 
     def typed(kind: Any, value: Any) -> Any:
         kind, origin, arguments = _parts(kind)
         if value is None:
             return None
-        if kind is Routing:
-            return routings[value]
+        if kind is np.ndarray:
+            return arrays[value] if isinstance(value, int) else value
         if origin in (tuple, list):
             return origin(value if arguments[0] in (int, float) else (typed(arguments[0], item) for item in value))
-        if origin is dict:
+        if origin in (dict, Mapping):
             return {key: typed(arguments[1], item) for key, item in value.items()}
         if isinstance(kind, type) and is_dataclass(kind):
             return kind(**{name: typed(own, value[name]) for name, own in _field_types(kind).items() if name in value})
         return kind(value) if isinstance(kind, type) and issubclass(kind, Enum) else value
 
     return typed(Group, stored["group"])
+
+
+def _sample_of_format_1(prompt_ids: list[int], episode: dict[str, Any]) -> dict[str, Any]:
+    """There an episode held its sampled tokens, and apart from them the observations between its turns."""
+    ids, mask = list(episode["token_ids"]), [True] * len(episode["token_ids"])
+    for observed in reversed(episode.get("observations") or ()):
+        place = slice(observed["after"], observed["after"])
+        ids[place], mask[place] = observed["token_ids"], [False] * len(observed["token_ids"])
+    kinds = {"logprobs": np.float32, "policy_versions": np.int32, "ref_logprobs": np.float32}
+    return {
+        "token_ids": prompt_ids + ids,
+        "loss_mask": [False] * len(prompt_ids) + mask,
+        "values": {name: np.array(episode[name], kind) for name, kind in kinds.items() if episode.get(name)},
+        "routing": [episode[name] for name in ("prompt_routing", "routing") if episode.get(name) is not None],
+    }
 
 
 @cache

@@ -261,8 +261,7 @@ def _read_groups(path: Path) -> list[Group]:
 
 
 def _json_bytes(groups: Sequence[Group]) -> int:
-    """Roughly: a token has an id, a version, two log-probs and its text, and base64 adds a third."""
-    episodes = [episode for group in groups for episode in group.episodes]
-    routings = {id(part): len(part.data) for e in episodes for part in (e.routing, e.prompt_routing) if part}
-    tokens = sum(len(e.token_ids) for e in episodes) + sum(len(group.prompt.token_ids) for group in groups)
-    return 64 * tokens + sum(routings.values()) * 4 // 3
+    """Roughly: a token has an id, a mask, its values and its text, and base64 adds a third."""
+    samples = [sample for group in groups for sample in group.samples]
+    arrays = {id(part): part.nbytes for sample in samples for part in (*sample.routing, *sample.values.values())}
+    return 32 * sum(map(len, samples)) + sum(arrays.values()) * 4 // 3

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn, TextIO
@@ -18,7 +18,6 @@ from monarch.actor import ActorError
 from forge.config import snapshot
 from forge.config.loading import load_config, refuse_unknown
 from forge.config.paths import with_folder_names
-from forge.config.schema import Config
 from forge.controller.exiting import keep_exit_status
 from forge.errors import InputError, RunError
 from forge.observability.console import Console, printable
@@ -26,23 +25,29 @@ from forge.observability.logs import redirect_output
 from forge.observability.report import FILE, write_at_exit
 from forge.observability.sinks import enabled_sinks, open_sinks
 from forge.run import time_limit
+from forge.run.algorithm import Algorithm
 from forge.run.capacity import explain_out_of_memory
 from forge.run.folder import RunFolder
-from forge.run.grpo import GrpoSupervisor
 from forge.run.preflight import Plan, preflight
-from forge.run.sft import SftSupervisor
-from forge.run.supervisor import Algorithm, Stopped, first_cause
+from forge.run.run import Run
+from forge.run.supervisor import Stopped, Supervisor, first_cause
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def launch(
-    algorithm: Algorithm, recipes: Path | None = None, arguments: Sequence[str] | None = None, schema: type = Config
+    algorithm: Algorithm | Callable[[Run], Awaitable[None]],
+    recipes: Path | None = None,
+    arguments: Sequence[str] | None = None,
 ) -> NoReturn:
-    """Run `algorithm` as a program. Exits with 0, 1 (failed), 2 (bad input), 124 (time limit) or 128 + a signal."""
+    """Run `algorithm` as a program. Exits with 0, 1 (failed), 2 (bad input), 124 (time limit) or 128 + a signal.
+
+    A loop alone is an algorithm with the default schema, objective and data set.
+    """
+    algorithm = algorithm if isinstance(algorithm, Algorithm) else Algorithm(algorithm)
     names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml"))) if recipes else "none"
-    module = sys.modules[algorithm.__module__]
+    module = sys.modules[algorithm.loop.__module__]
     parser = argparse.ArgumentParser(description=module.__doc__)
     parser.add_argument("--config", required=True, metavar="FILE", help=f"a YAML file, or a recipe: {names}")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in trainer.optimizer.lr=1e-6")
@@ -52,12 +57,14 @@ def launch(
     # Notices reach the console by their own road; until there is a log, their copies for it go nowhere.
     logging.getLogger("forge").addHandler(logging.NullHandler())
     try:
-        config = load_config(parsed.config, parsed.overrides, recipes, schema)
+        config = load_config(parsed.config, parsed.overrides, recipes, algorithm.schema)
         os.environ.update(config.provisioner.env)
-        plan = preflight(config)
-        program = Path(file).resolve() if (file := getattr(module, "__file__", None)) else None
-        reference = plan.model.folder if "ref_model" in config.roles() else None
-        folder = RunFolder(plan.asked, program, reference, plan.model)
+        plan = preflight(config, algorithm)
+        # A program may bring another's loop, and its own schema or objective.
+        parts = (algorithm.loop, algorithm.schema, algorithm.objective, algorithm.dataset, *algorithm.actors.values())
+        files = {getattr(sys.modules.get(getattr(part, "__module__", "")), "__file__", None) for part in parts}
+        frozen = [plan.frozen_model(role).folder for role in config.frozen_models()]
+        folder = RunFolder(plan.asked, [Path(file).resolve() for file in files if file], frozen, plan.model)
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -65,31 +72,33 @@ def launch(
         sys.exit(128 + signal.SIGINT)
 
     if folder.finished:
-        print(f"The run in {folder.first_name} has finished its {config.steps} steps; raise steps to extend it")
+        key = "epochs" if config.epochs else "steps"
+        print(f"The run in {folder.first_name} has finished its {plan.config.steps} steps; raise {key} to extend it")
         sys.exit(0)
 
     snapshot.use(folder.snapshot.with_logs(folder.logs.resolve()))
     # From here on the terminal is the console's alone, and all that libraries print goes to the log.
     out, err = (os.fdopen(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))
     redirect_output(folder.logs / "controller.log")
-    status = asyncio.run(_supervise(algorithm, plan, folder, out, err))
+    status = asyncio.run(_supervise(plan, folder, out, err))
     keep_exit_status()
     sys.exit(status)
 
 
-async def _supervise(algorithm: Algorithm, plan: Plan, folder: RunFolder, out: TextIO, err: TextIO) -> int:
+async def _supervise(plan: Plan, folder: RunFolder, out: TextIO, err: TextIO) -> int:
     config, supervisor = plan.config, None
     try:
         with ExitStack() as stack:
-            console = Console(out, config.steps, "console" in enabled_sinks(config.metric_logging), folder.path)
+            show_steps = "console" in enabled_sinks(config.metric_logging)
+            console = Console(out, config.steps, show_steps, folder.path, plan.algorithm.columns)
             stack.callback(console.close)
             console.say(f"Training {config.model} for {config.steps} steps in {folder.first_name}", "bold")
             sinks = open_sinks(folder.path, config)
             for sink in sinks:
                 stack.callback(sink.close)
-            supervisor = (GrpoSupervisor if isinstance(config, Config) else SftSupervisor)(plan, folder, console, sinks)
+            supervisor = Supervisor(plan, folder, console, sinks)
             received = _stop_on_signals(supervisor.stop, console)
-            await supervisor.execute(algorithm)
+            await supervisor.execute()
         state, status, message = "finished", 0, None
     except (Stopped, asyncio.CancelledError):
         if supervisor and not received:
@@ -109,7 +118,7 @@ async def _supervise(algorithm: Algorithm, plan: Plan, folder: RunFolder, out: T
     folder.free_reserve()
     with suppress(OSError):
         if supervisor:
-            supervisor.journal.write_status(state, message)
+            supervisor.logger.write_status(state, message)
         else:
             folder.write_status(state, 0, [], message)
     _report(folder, out)  # Before the job is queued again, which ends it.
@@ -118,7 +127,7 @@ async def _supervise(algorithm: Algorithm, plan: Plan, folder: RunFolder, out: T
             supervisor.time_limit.requeue(out, err)
         except RunError as error:
             message = f"stopped, as {supervisor.time_limit.reason}, and could not be queued again: {error}"
-            supervisor.journal.write_status(state, message)
+            supervisor.logger.write_status(state, message)
             print(printable(message), file=err)
     return status
 

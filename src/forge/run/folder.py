@@ -6,11 +6,13 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import orjson
 
 from forge.config.loading import to_yaml
@@ -20,7 +22,7 @@ from forge.config.schema import TrainingConfig
 from forge.controller.agent import ProcessInfo
 from forge.controller.restarts import FaultEvent
 from forge.errors import InputError
-from forge.rl.types import Batch, Episode, Group
+from forge.rl.types import Group, Sample
 from forge.run import resume
 from forge.run.inputs import InputDigests, take_snapshot
 from forge.run.model_folder import ModelFolder
@@ -34,16 +36,16 @@ class RunFolder:
     def __init__(
         self,
         config: TrainingConfig,
-        program: Path | None = None,
-        reference: str | None = None,
+        programs: Sequence[Path] = (),
+        frozen: Sequence[str] = (),
         model: ModelSpec | None = None,
     ) -> None:
         """Claim `output_dir`, for a new run or to go on with the one there. A refusal changes nothing.
 
-        `program` is the algorithm's file, and `reference` the folder of the reference model's weights.
+        `programs` are the algorithm's files, and `frozen` has the folders of the frozen models' weights.
         """
-        self.snapshot = take_snapshot(config, program, model)
-        self.digests = InputDigests.of(self.snapshot, resume.fixed_environment(config, self.snapshot), reference)
+        self.snapshot = take_snapshot(config, programs, model)
+        self.digests = InputDigests.of(self.snapshot, resume.fixed_environment(config, self.snapshot), frozen)
         self.first_name = expanded(str(config.output_dir)).absolute()
         self._reserve = ExitStack()
         try:
@@ -119,39 +121,35 @@ class RunFolder:
         with (self.path / "faults.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"time": time.time(), "step": step, **asdict(event)}) + "\n")
 
-    def write_rollouts(self, batch: Batch) -> None:
-        self._write_episodes("rollouts", batch.step, batch.groups)
-
-    def write_evaluation(self, step: int, groups: Iterable[Group]) -> None:
-        self._write_episodes("eval", step, groups)
-
-    def _write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
+    def write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
+        """`kind` is `rollouts` or `eval`."""
         (self.path / kind).mkdir(exist_ok=True)
-        lines = (_line(group, episode) for group in groups for episode in group.episodes)
-        _replace(self.path / kind / f"step_{step:06}.jsonl", "\n".join(lines))
+        _replace(self.path / kind / f"step_{step:06}.jsonl", "\n".join(line for one in groups for line in _lines(one)))
 
 
-def _line(group: Group, episode: Episode) -> str:
+def _lines(group: Group) -> Iterator[str]:
     """orjson writes the numbers of the tokens ten times as fast, but refuses some text that a data set may hold."""
-    texts = {
-        "step": group.prompt.slot.step,
-        "group": group.prompt.slot.index,
-        "prompt": group.prompt.row.prompt,
-        "target": group.prompt.row.target,
-        "response": episode.response,
-        "reward": episode.reward,
-        "advantage": episode.advantage,
-        "truncated": episode.truncated,
-        **({"messages": episode.messages} if episode.messages else {}),
-    }
-    numbers: dict[str, Sequence[float | None]] = {
-        "prompt_ids": group.prompt.token_ids,
-        "token_ids": episode.sequence(),
-        "logprobs": episode.interleaved(episode.logprobs, lambda _: None),
-        "policy_versions": episode.interleaved(episode.policy_versions, lambda _: None),
-        **({"loss_mask": [*map(int, episode.loss_mask())]} if episode.messages else {}),
-    }
-    return f"{json.dumps(texts)[:-1]}, {orjson.dumps(numbers, default=float).decode()[1:]}"
+    slot, row = group.prompt.slot, group.prompt.row
+    shared = json.dumps({"step": slot.step, "group": slot.index, "prompt": row.prompt, "target": row.target})[:-1]
+    for index, episode in enumerate(group.episodes):
+        texts = {name: getattr(episode, name) for name in ("response", "reward", "rewards", "advantage", "truncated")}
+        own = json.dumps({"episode": index} | texts | ({"messages": episode.messages} if episode.messages else {}))
+        for sample in episode.samples:
+            numbers = orjson.dumps(_numbers(sample, bool(episode.messages)), option=orjson.OPT_SERIALIZE_NUMPY)
+            yield f"{shared}, {own[1:-1]}, {numbers.decode()[1:]}"
+
+
+def _numbers(sample: Sample, with_mask: bool) -> dict[str, Any]:
+    """A token that was not sampled has null for a value."""
+    start, ids = sample.prompt_length, np.ascontiguousarray(sample.token_ids)
+    numbers, mask = {"prompt_ids": ids[:start], "token_ids": ids[start:]}, sample.loss_mask[start:]
+    values = {name: sample.values[name] for name in ("logprobs", "policy_versions") if name in sample.values}
+    if mask.all() and not with_mask:
+        return numbers | {name: np.ascontiguousarray(own) for name, own in values.items()}
+    for name, own in values.items():
+        (spread := np.full(len(mask), None))[mask] = own.tolist()
+        numbers[name] = spread.tolist()
+    return numbers | {"loss_mask": mask.astype(np.uint8)}
 
 
 def _replace(path: Path, text: str) -> None:

@@ -6,11 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from forge.config.algorithms import SameConfig
+from forge.config.keys import AUTO
 from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
-from forge.config.schema import AUTO, Config
-from forge.config.sft import SftConfig
+from forge.config.schema import SameConfig, TrainingConfig
 from forge.controller.devices import usable_gpus
 from forge.controller.hosts import Host
 from forge.controller.launchers import MeshRequest, load_launcher
@@ -77,7 +76,7 @@ def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConf
     """As a run does, if the data is needed for that, and it and the tokenizer are there."""
     config, reasons = resume.with_started_values(config)
     tokenizer = None
-    if isinstance(config, Config) and AUTO in (config.max_req_tokens, config.max_res_tokens):
+    if config.online and AUTO in (config.online.max_req_tokens, config.online.max_res_tokens):
         with suppress(InputError):
             for source in filter(None, (config.dataset, eval_source(config))):
                 next(read_records(source), None)
@@ -86,7 +85,7 @@ def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConf
     return replace(lengths, reasons=reasons | lengths.reasons)
 
 
-def _hardware(config: Config | SftConfig, name: str | None, count: int | None) -> Hardware:
+def _hardware(config: TrainingConfig, name: str | None, count: int | None) -> Hardware:
     if name:
         return Hardware(find_gpu(name), count)
     if config.provisioner.launcher != "local":
@@ -96,7 +95,7 @@ def _hardware(config: Config | SftConfig, name: str | None, count: int | None) -
     return Hardware(find_gpu(_DEFAULT_GPU), count) if count else Hardware(None)
 
 
-def _role(name: str, config: Config | SftConfig, seating: Seating, planned: Estimate) -> dict[str, Any]:
+def _role(name: str, config: TrainingConfig, seating: Seating, planned: Estimate) -> dict[str, Any]:
     seats = seating.roles[name].seats
     found: dict[str, Any] = {
         "replicas": [[{"host": seat.host.name, "gpus": list(seat.gpu_ids)} for seat in own] for own in seats],
@@ -117,7 +116,7 @@ def _role(name: str, config: Config | SftConfig, seating: Seating, planned: Esti
     }
 
 
-def _slurm_scripts(config: Config | SftConfig) -> dict[str, str]:
+def _slurm_scripts(config: TrainingConfig) -> dict[str, str]:
     """As a run submits them, but for the random end of each folder's name, and the job's name that comes from it."""
     folder = expanded(config.output_dir or ".").absolute()
     return {
@@ -127,11 +126,10 @@ def _slurm_scripts(config: Config | SftConfig) -> dict[str, str]:
     }
 
 
-def _notes(config: Config | SftConfig, shape: Shape, seating: Seating, hardware: Hardware) -> list[str]:
-    left_behind = [
-        role for role in ("policy", "ref_model") if role in seating.roles and not seating.roles[role].on_gpus
-    ]
+def _notes(config: TrainingConfig, shape: Shape, seating: Seating, hardware: Hardware) -> list[str]:
+    left_behind = [role for role in config.model_roles()[1:] if not seating.roles[role].on_gpus]
     applying = {
+        f"A run counts its rows to turn epochs into steps; this plan is for steps={config.steps}.": config.epochs,
         "This is a plan for this machine, which has no GPU; give --gpu to plan for one.": not hardware.gpu,
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
             "quantization_config" in shape.settings

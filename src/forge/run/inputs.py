@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,33 +14,27 @@ from forge.config.model import ModelSpec, weights_checksum
 from forge.config.model_files import ModelFiles
 from forge.config.opened_files import OpenedFiles, written_files
 from forge.config.paths import WorkingFolder, expanded
-from forge.config.schema import Config, TrainingConfig
+from forge.config.schema import TrainingConfig
 from forge.config.snapshot import Snapshot
 from forge.config.user_modules import files_read_on_import, read_user_modules
 from forge.data.sources import data_files
 from forge.errors import InputError
-from forge.rewards.loading import parse_rewards
+from forge.run.algorithm import apps
 
 _MAX_NAMED = 5
-_FORGE_PROGRAMS = ("apps/grpo/main.py", "apps/sft/main.py")
 # Left out of digests, or a program that holds its own arguments would change with each value that it is given.
 _TOKEN = re.compile(rb"(?<=change-)[0-9a-f]{12}")
 
 
-def take_snapshot(config: TrainingConfig, program: Path | None, model: ModelSpec | None = None) -> Snapshot:
+def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: ModelSpec | None = None) -> Snapshot:
     """Read the user's code and chat template as they are now, and note the versions of the data and the model.
 
-    `program` is the file that defines the algorithm.
+    `programs` are the files that define the algorithm.
     """
-    names = []
-    if isinstance(config, Config):
-        names += [spec.fn for spec in parse_rewards(config.rewards)]
-        names += [config.loss.type, config.environment.fn or "", *map(str, config.environment.tools)]
-    sources = [source for name in names if (source := name.rpartition(":")[0])]
+    sources = [source for name in config.user_code() if (source := name.rpartition(":")[0])]
     named = {source: str(expanded(source).resolve()) for source in sources if source.endswith(".py")}
-    paths = [*map(Path, named.values())]
-    if program and not any(map(program.match, _FORGE_PROGRAMS)):
-        paths.append(program)
+    ours = [Path(__file__).resolve().parents[1], *(folder.resolve() for folder in apps().values())]
+    paths = [*map(Path, named.values()), *(one for one in programs if not any(map(one.is_relative_to, ours)))]
     try:
         files = read_user_modules(paths, [source for source in sources if source not in named])
         opened = OpenedFiles.of(files_read_on_import(files, expanded(str(config.output_dir))))
@@ -65,18 +59,18 @@ class InputDigests:
     environment: dict[str, str] = field(default_factory=dict)
     """Of each key that may not change and comes from the environment, as no stored config has its value."""
     reference: dict[str, str] | None = None
-    """Of the starting weights, by their folder, if the run has a reference model. No checkpoint holds those."""
+    """Of the weights of each frozen model, such as the reference, by their folder. No checkpoint holds those."""
     model: dict[str, str] | None = None
     """Of the starting model's config, tokenizer and chat template, which no checkpoint holds either."""
     opened: dict[str, str] | None = None
     """Of each file that the user's code reads as it is imported."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, environment: dict[str, str], reference: str | None) -> "InputDigests":
+    def of(cls, snapshot: Snapshot, environment: dict[str, str], frozen: Sequence[str]) -> "InputDigests":
         code = {
             path: hashlib.sha256(_TOKEN.sub(b"", text)).hexdigest() for path, text in sorted(snapshot.files.items())
         }
-        weights = {reference: weights_checksum(reference)} if reference else None
+        weights = {folder: weights_checksum(folder) for folder in frozen} or None
         return cls(
             code,
             snapshot.data.digests or None,

@@ -5,12 +5,12 @@ import sys
 from dataclasses import dataclass
 from typing import Generic
 
-from forge.config.algorithms import SameConfig
-from forge.config.schema import AUTO, Config, given
+from forge.config.keys import AUTO, given
+from forge.config.schema import SameConfig
 from forge.data.measuring import Measured, measure
 from forge.planning.advice import changed
 from forge.planning.families import Settings
-from forge.planning.workload import check_positions, context_length, longest_sequence
+from forge.planning.workload import check_positions, context_length
 
 ANSWER_TOKENS, REASONING_TOKENS = 1024, 8192
 ASSUMED_PROMPT_TOKENS = 1024
@@ -27,11 +27,11 @@ class SettledLengths(Generic[SameConfig]):
     reasons: dict[str, str]
 
 
-def settle_lengths(config: SameConfig, settings: Settings, tokenizer_folder: str | None) -> SettledLengths[SameConfig]:
+def settle_lengths(asked: SameConfig, settings: Settings, tokenizer_folder: str | None) -> SettledLengths[SameConfig]:
     """`settings` are the model's config.json. With no tokenizer the data is not read, and its prompts are assumed."""
-    if not isinstance(config, Config):
-        check_positions(config, settings)
-        return SettledLengths(config, longest_sequence(config), {})
+    if not (config := asked.online):
+        check_positions(asked, settings)
+        return SettledLengths(asked, asked.batch_shape().longest, {})
     context = context_length(settings) or sys.maxsize
     shortest = {"max_req_tokens": given(config.max_req_tokens, 1), "max_res_tokens": given(config.max_res_tokens, 1)}
     check_positions(changed(config, shortest), settings)
@@ -64,5 +64,5 @@ def settle_lengths(config: SameConfig, settings: Settings, tokenizer_folder: str
         else:
             why = f"that is room for {turns} turns" if turns > 1 else "that is room for an answer"
         reasons["max_res_tokens"] = f"{response}, as {why}"
-    settled = changed(config, {"max_req_tokens": prompt, "max_res_tokens": response})
+    settled = changed(asked, {"max_req_tokens": prompt, "max_res_tokens": response})
     return SettledLengths(settled, min(max(prompt, found.held_out) + response, context), reasons)

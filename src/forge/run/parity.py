@@ -2,15 +2,16 @@
 
 import asyncio
 import random
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from forge.config.schema import Config
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.errors import RunError
 from forge.generation.engine import Request, all_of
-from forge.rl.types import Group, Prompt, Slot
+from forge.rl.types import Episode, Group, Prompt, Slot
 from forge.run.preflight import Plan
-from forge.run.roles import Roles
 
 _SAMPLES, _TOKENS = 8, 24
 _LONGEST_ON_GPUS, _LONGEST_ON_CPUS = 8192, 512
@@ -22,15 +23,15 @@ _ROUNDINGS, _FLOORS = 3, {"float32": 2e-3, "bfloat16": 2e-2}
 _FP8_ROUNDINGS, _FP8_FLOOR = 16, 0.1
 
 
-async def check_parity(plan: Plan[Config], roles: Roles, step: int) -> str:
+async def check_parity(plan: Plan, roles: Mapping[str, Any], step: int) -> str:
     """Raise unless every replica agrees with the trainer, which both hold version `step`. Returns what it found."""
-    prompts = _probes(plan, await roles.dataset.prompt.call_one(Slot(step + 1, 0)))
+    prompts = _probes(plan, await roles["dataset"].prompt.call_one(Slot(step + 1, 0)))
     sampled: list[tuple[Replica, Group]] = []
     while not sampled:
-        await roles.policy.crew.wait_for_one()
-        answers = await asyncio.gather(*(_sample(plan, replica, prompts) for replica in roles.policy.crew.serving))
+        await roles["policy"].crew.wait_for_one()
+        answers = await asyncio.gather(*(_sample(plan, replica, prompts) for replica in roles["policy"].crew.serving))
         sampled = [pair for pairs in answers for pair in pairs]
-    measured, *_ = (await roles.trainer.measure_parity.call([group for _, group in sampled])).values()
+    measured, *_ = (await roles["trainer"].measure_parity.call([group for _, group in sampled])).values()
 
     found = []
     for (replica, group), (gap, rounding) in zip(sampled, measured, strict=True):
@@ -55,7 +56,7 @@ def limit_of(config: Config, dtype: str, rounding: float) -> float:
     return roundings * rounding + floor
 
 
-def _probes(plan: Plan[Config], first: Prompt) -> list[Prompt]:
+def _probes(plan: Plan, first: Prompt) -> list[Prompt]:
     """A real prompt, and its tokens shuffled to a length at which sliding windows and scaled positions act."""
     most = _LONGEST_ON_GPUS if plan.placement.roles["trainer"].on_gpus else _LONGEST_ON_CPUS
     length = min(most, _context(plan)) - _TOKENS
@@ -64,18 +65,19 @@ def _probes(plan: Plan[Config], first: Prompt) -> list[Prompt]:
     return [first, replace(first, token_ids=tuple(random.Random(0).choices(first.token_ids, k=length)))]
 
 
-def _context(plan: Plan[Config]) -> int:
+def _context(plan: Plan) -> int:
     asked = plan.config.policy.engine_args.get("max_model_len")
     return min(asked, plan.model.max_tokens) if isinstance(asked, int) and asked > 0 else plan.model.max_tokens
 
 
-async def _sample(plan: Plan[Config], replica: Replica, prompts: list[Prompt]) -> list[tuple[Replica, Group]]:
+async def _sample(plan: Plan, replica: Replica, prompts: list[Prompt]) -> list[tuple[Replica, Group]]:
     requests = (Request(p.token_ids, _SAMPLES, min(_TOKENS, _context(plan) - len(p.token_ids))) for p in prompts)
     try:
         answers = await all_of(replica.call("sample", request) for request in requests)
     except ReplicaFailure:  # Its successor loads its weights as the others have.
         return []
-    return [(replica, Group(prompt, tuple(ranks[0]))) for prompt, ranks in zip(prompts, answers, strict=True)]
+    episodes = (tuple(Episode.of([completion]) for completion in ranks[0]) for ranks in answers)
+    return [(replica, group) for group in map(Group, prompts, episodes)]
 
 
 def _quantizes(config: Config) -> bool:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -13,9 +13,9 @@ from typing import Any
 
 import yaml
 
-from forge.config.algorithms import SameConfig, schema_of
+from forge.config.keys import AUTO, REQUIRED, keys_with
 from forge.config.paths import expanded
-from forge.config.schema import AUTO, Config, LossConfig, TrainingConfig
+from forge.config.schema import LossConfig, SameConfig, TrainingConfig
 from forge.config.snapshot import Snapshot
 from forge.config.stored import environment_digests, resolved
 from forge.errors import InputError
@@ -29,57 +29,6 @@ DIGESTS = "inputs.json"
 _DATA_CHECKSUM = "data.sha256"
 _BLOCKS, _BLOCK_BYTES = 256, 1 << 20
 
-# They say how long, where and how fast a run trains, and what it reports. A section covers its keys.
-MAY_CHANGE = (
-    "steps",
-    "output_dir",
-    "accept_changes",
-    "actors",
-    "services",
-    "provisioner",
-    "weight_sync",
-    "checkpoint",
-    "recovery",
-    "max_idle_steps",
-    "dynamic_sampling.max_idle_steps",
-    "stall_timeout_s",
-    "reward_timeout_s",
-    "environment.timeout_s",
-    "environment.workers",
-    "eval",
-    "metric_logging",
-    "gates",
-    "policy.engine",
-    "policy.engine_args",
-    "policy.max_batch_size",
-    "policy.pause_for_training",
-    "reference",
-    "trainer.dtype",
-    "trainer.compile",
-    "trainer.max_tokens_per_microbatch",
-    "trainer.activation_checkpointing",
-    "trainer.reshard_after_forward",
-    "trainer.reshard_experts_after_forward",
-    "trainer.defer_fsdp_grad_sync",
-    "trainer.offload",
-    "trainer.optimizer.moments_dtype",
-    "trainer.lora.sync",
-    "trainer.lora.export",
-    "trainer.parallelism",
-    "trainer.backend",
-)
-_KEPT_ON_RESUME = ("max_req_tokens", "max_res_tokens", "eval.max_prompts")
-_PATHS = (
-    "model",
-    "tokenizer",
-    "chat_template",
-    "dataset.path",
-    "environment.tools",
-    "environment.fn",
-    "loss.type",
-    "rewards",
-)
-
 
 def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]:
     """A run that goes on keeps what it started with for these keys, where they are `auto`. Returns the reasons too."""
@@ -87,9 +36,9 @@ def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]
     changes: dict[str, Any] = {}
     with suppress(InputError, OSError):  # `check` says what is wrong with a folder.
         if _has_trained(folder):
-            earlier = _started_with(folder, _newest_checkpoint(folder))
-    for key in _KEPT_ON_RESUME:
-        with suppress(AttributeError, LookupError, TypeError):  # Another algorithm lacks it.
+            earlier = _started_with(folder, _newest_checkpoint(folder), type(config))
+    for key in keys_with(config, "kept"):
+        with suppress(LookupError, TypeError):  # The run there is of another algorithm.
             if attrgetter(key)(config) == AUTO and type(value := reduce(getitem, key.split("."), earlier)) is int:
                 changes[key] = value
     return changed(config, changes), {key: f"{value}, as the run started with it" for key, value in changes.items()}
@@ -97,7 +46,7 @@ def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]
 
 def fixed_environment(config: TrainingConfig, snapshot: Snapshot) -> dict[str, str]:
     """The digests of the keys that come from the environment and may not change. Data in files may move."""
-    free = (*MAY_CHANGE, "dataset.path") if snapshot.data.digests else MAY_CHANGE
+    free = keys_with(config, "may_change") + ["dataset.path"] * bool(snapshot.data.digests)
     return {key: digest for key, digest in environment_digests(config).items() if not _is_within(key, free)}
 
 
@@ -117,8 +66,9 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
     if not _has_trained(folder):
         return False
 
-    has_model, earlier = (folder / "model").exists(), _started_with(folder, checkpoint)
-    if not isinstance(config, schema_of(earlier)):
+    has_model, earlier = (folder / "model").exists(), _started_with(folder, checkpoint, type(config))
+    defaults = vars(type(config)())
+    if earlier.keys() - defaults.keys() or any(defaults[key] == REQUIRED for key in defaults.keys() - earlier.keys()):
         raise InputError(
             f"output_dir={folder} holds a run of another algorithm; choose another output_dir. "
             f"To start from what it has learnt, set model={folder / 'model'}"
@@ -152,6 +102,8 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
             notice(f"as accept_changes allows, the run goes on although {'; '.join(edits)}")
     if checkpoint and earlier.get("steps") != config.steps and config.trainer.optimizer.decay != "constant":
         notice(f"steps has changed, so the learning rate now follows a decay over {config.steps} steps")
+    if checkpoint and (rate := earlier["trainer"]["optimizer"]["lr"]) != config.trainer.optimizer.lr:
+        notice(f"the run goes on with trainer.optimizer.lr={config.trainer.optimizer.lr:g}, in place of {rate}")
     return ended_at == config.steps
 
 
@@ -205,38 +157,36 @@ def _has_trained(folder: Path) -> bool:
     )
 
 
-def _started_with(folder: Path, checkpoint: disk.Checkpoint | None) -> dict[str, Any]:
+def _started_with(folder: Path, checkpoint: disk.Checkpoint | None, schema: type) -> dict[str, Any]:
     """The folder's config.yaml may be the very file that the user has edited, so a checkpoint's copy comes first."""
     if checkpoint:
-        return resolved(checkpoint.state.config, schema_of(checkpoint.state.config))
+        return resolved(checkpoint.state.config, schema)
     with suppress(OSError, ValueError, yaml.YAMLError):
         if isinstance(config := yaml.safe_load((folder / "config.yaml").read_bytes()), dict):
-            return resolved(config, schema_of(config))
+            return resolved(config, schema)
     raise InputError(f"output_dir={folder} holds a run whose config.yaml cannot be read; choose another output_dir")
 
 
 def forbidden_changes(earlier: dict[str, Any], config: TrainingConfig) -> dict[str, str]:
     """The keys that may not change and did, each with a sentence. One that `earlier` lacks had its default."""
-    if isinstance(config, Config):
-        # A null stands for the type's own setting, so spelling that out is no change.
-        stored = earlier["loss"] if isinstance(earlier.get("loss"), dict) else {}
-        own = asdict(LossConfig(str(stored.get("type", LossConfig.type))).resolved())
-        earlier = earlier | {"loss": own | {key: value for key, value in stored.items() if value is not None}}
-        config = replace(config, loss=config.loss.resolved())
+    paths, free = keys_with(config, "path", "code"), keys_with(config, "may_change")
     return {
         key: f"{key} was {_shown(old)} and is now {_shown(new)}"
-        for key, old, new in _fixed_keys(earlier, type(config)(), config, "")
-        if (_resolved(old) != _resolved(new) if key in _PATHS else old != new)
+        for key, old, new in _keys(earlier, type(config)(), config, "")
+        if not _is_within(key, free) and (_resolved(old) != _resolved(new) if key in paths else old != new)
     }
 
 
-def _fixed_keys(earlier: Any, default: Any, current: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
-    for name in (field.name for field in fields(current) if prefix + field.name not in MAY_CHANGE):
-        stored = earlier if isinstance(earlier, dict) else {}
+def _keys(earlier: Any, default: Any, current: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
+    stored = {one.name: getattr(default, one.name) for one in fields(current)}
+    stored |= {name: value for name, value in earlier.items() if name in stored} if isinstance(earlier, dict) else {}
+    if isinstance(current, LossConfig):  # A null stands for the type's own setting, so spelling that out is no change.
+        stored, current = vars(type(current)(**stored).resolved()), current.resolved()
+    for name, old in stored.items():
         if is_dataclass(value := getattr(current, name)):
-            yield from _fixed_keys(stored.get(name), getattr(default, name), value, f"{prefix}{name}.")
+            yield from _keys(old, getattr(default, name), value, f"{prefix}{name}.")
         else:
-            yield prefix + name, stored.get(name, getattr(default, name)), value
+            yield prefix + name, old, value
 
 
 def _resolved(value: Any) -> Any:

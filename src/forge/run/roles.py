@@ -2,77 +2,57 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from forge.actors.dataset import DatasetActor
 from forge.actors.policy import PolicyActor
 from forge.actors.reference import ReferenceActor
 from forge.actors.replay_buffer import ReplayBufferActor
-from forge.actors.reward import RewardActor
-from forge.actors.sft_dataset import SftDatasetActor
+from forge.actors.reward import EnvironmentActor, RewardActor
 from forge.actors.trainer import TrainerActor
-from forge.config.schema import Config, ServiceConfig
-from forge.config.sft import SftConfig
+from forge.config.schema import ServiceConfig
 from forge.controller import ForgeActor
-from forge.controller.handle import ActorHandle
 from forge.controller.replica import Replica
 from forge.controller.restarts import Restarts
-from forge.controller.service import Service
+from forge.errors import InputError
 from forge.run.preflight import Plan
 
-Constructors = Mapping[str, tuple[type[ForgeActor], tuple[Any, ...]]]
-"""For each role, its class and the arguments after the config."""
-Preparations = Mapping[str, Callable[[Replica], Awaitable[None]]]
-"""What gives each new replica of a role its state."""
 
-
-@dataclass(frozen=True)
-class TrainingRoles:
-    """Those of every algorithm."""
-
-    dataset: ActorHandle
-    trainer: ActorHandle
-
-    async def shutdown(self) -> None:
-        await asyncio.gather(*(role.shutdown() for role in vars(self).values() if role))
-
-
-@dataclass(frozen=True)
-class Roles(TrainingRoles):
-    policy: Service
-    reward_actor: Service
-    replay_buffer: ActorHandle
-    ref_model: Service | None = None
+def _constructor(role: str, plan: Plan) -> tuple[type[ForgeActor], tuple[Any, ...]]:
+    """A role's class, and its arguments after the config."""
+    algorithm, model, frozen = plan.algorithm, plan.model, plan.config.frozen_models()
+    if role in algorithm.actors:
+        return algorithm.actors[role], ()
+    match role:
+        case "trainer":
+            channel = plan.placement.channel if plan.config.online else None
+            return TrainerActor, (model, algorithm.objective, channel, plan.trainer_bytes)
+        case "dataset":
+            return DatasetActor, (model, algorithm.dataset)
+        case "policy":
+            return PolicyActor, (model, plan.placement.engine, plan.placement.channel)
+        case "reward_actor":
+            return RewardActor, (plan.seating.roles[role].threads, model.tokenizer_folder)
+        case "environment":
+            return EnvironmentActor, ()
+        case "replay_buffer":
+            return ReplayBufferActor, ()
+        case _ if role in frozen:
+            return ReferenceActor, (plan.frozen_model(role), frozen[role])
+    raise InputError(f"the schema has the role {role}, which is in neither frozen_models nor the algorithm's actors")
 
 
 async def start_roles(
-    plan: Plan[Config], restarts: Restarts, prepare: Preparations, on_ready: Callable[[str], None]
-) -> Roles:
-    placement = plan.placement
-    constructors: Constructors = {
-        "policy": (PolicyActor, (plan.model, placement.engine, placement.channel)),
-        "trainer": (TrainerActor, (plan.model, placement.channel, plan.trainer_bytes)),
-        "ref_model": (ReferenceActor, (plan.model,)),
-        "dataset": (DatasetActor, (plan.model,)),
-        "reward_actor": (RewardActor, (placement.roles["reward_actor"].threads, plan.model.tokenizer_folder)),
-        "replay_buffer": (ReplayBufferActor, ()),
-    }
-    return Roles(**await _start(plan, constructors, restarts, prepare, on_ready))
-
-
-async def start_sft_roles(plan: Plan[SftConfig], restarts: Restarts, on_ready: Callable[[str], None]) -> TrainingRoles:
-    constructors: Constructors = {"trainer": (TrainerActor, (plan.model,)), "dataset": (SftDatasetActor, (plan.model,))}
-    return TrainingRoles(**await _start(plan, constructors, restarts, {}, on_ready))
-
-
-async def _start(
-    plan: Plan, constructors: Constructors, restarts: Restarts, prepare: Preparations, on_ready: Callable[[str], None]
-) -> dict[str, Any]:
+    plan: Plan,
+    restarts: Restarts,
+    prepare: Mapping[str, Callable[[Replica], Awaitable[None]]],
+    on_ready: Callable[[str, Any], None],
+) -> None:
+    """`prepare` gives each new replica of a role its state. `on_ready` is given each role's handle."""
     config = plan.config
 
-    async def start(role: str) -> Any:
-        (actor_class, arguments), settings = constructors[role], config.roles()[role]
+    async def start(role: str) -> None:
+        (actor_class, arguments), settings = _constructor(role, plan), config.roles()[role]
         resources = plan.seating.roles[role]
         options = actor_class.options(
             role=role,
@@ -86,10 +66,8 @@ async def _start(
             threads=1 if role == "reward_actor" else resources.threads,
         )
         begin = options.as_service if isinstance(settings, ServiceConfig) else options.as_actor
-        handle = await begin(config, *arguments)
-        on_ready(role)
-        return handle
+        on_ready(role, await begin(config, *arguments))
 
     async with asyncio.TaskGroup() as tasks:
-        started = {role: tasks.create_task(start(role)) for role in constructors if role in config.roles()}
-    return {role: task.result() for role, task in started.items()}
+        for role in dict.fromkeys([*config.model_roles(), *config.roles()]):  # Those take longest.
+            tasks.create_task(start(role))

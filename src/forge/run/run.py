@@ -1,145 +1,217 @@
-"""What an algorithm's loops call."""
+"""What an algorithm's loop calls."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import inspect
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from forge.config.schema import given
+from forge.actors.reward import Answers, with_scores
+from forge.config.imports import load_callable
+from forge.config.keys import given
 from forge.controller.replica import Replica, ReplicaFailure
-from forge.observability import metrics
-from forge.rl.dynamic_sampling import DynamicSampling
-from forge.rl.idleness import IdleSteps
-from forge.rl.types import Batch, Group, Prompt, Slot
-from forge.run import evaluation
-from forge.run.admission import Admission
-from forge.run.batching import Batcher
+from forge.errors import InputError
+from forge.observability import Tracer, metrics, record_metric
+from forge.rl.types import Batch, Episode, Group, Prompt, Rollout, Slot
+from forge.rl.zero_variance import DynamicSampling, IdleSteps
+from forge.rollouts.sampler import PolicySampler, record_episodes, single_turn
+from forge.rollouts.turns import MultiTurn
+from forge.run.batches import Batches
+from forge.run.batching import Batcher, LockstepBatcher
 from forge.run.checkpoints import Checkpoints
-from forge.run.cohort import Cohort
-from forge.run.journal import Journal
-from forge.run.ledger import Ledger
+from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, is_due
+from forge.run.logger import RunLogger
 from forge.run.preflight import Plan
-from forge.run.roles import Roles
 from forge.run.weight_sync import Snapshot, WeightSync
-from forge.training.dealing import deal
+from forge.training.packing import shard_batch
 
 
 class Run:
-    """Holds the roles as `dataset`, `policy`, `reward`, `reference` (None at beta 0), `buffer` and `trainer`.
+    """Holds the handle of each role in `roles`. The methods from `admitted_slots` on are for a run with a policy.
 
     Calls to all but the trainer outlast faults. When the trainer fails the algorithm is cancelled, and then called
     again with a new `Run` that starts from the last checkpoint.
     """
 
     def __init__(
-        self, plan: Plan, roles: Roles, weights: WeightSync, ledger: Ledger, checkpoints: Checkpoints, journal: Journal
+        self,
+        plan: Plan,
+        roles: Mapping[str, Any],
+        batches: Batches,
+        weights: WeightSync | None,
+        checkpoints: Checkpoints,
+        logger: RunLogger,
     ) -> None:
-        self.config = config = plan.config
-        self.dataset, self.policy, self.reward = roles.dataset, roles.policy, roles.reward_actor
-        self.reference, self.buffer, self.trainer = roles.ref_model, ledger, roles.trainer
-        self._weights = weights
-        self._checkpoints = checkpoints
-        self._journal = journal
-        self._admission = Admission(config.steps, config.prompts_per_step, config.max_policy_age)
-        self._sampling = DynamicSampling(config)
-        self._idle_steps = IdleSteps(config)
-        if reference := self.reference:
-            size = given(config.reference.groups_per_call, 1)
-            self._referenced = Batcher(reference.score_together.route, size, lambda: len(reference.crew.serving))
-        self._cohort = Cohort(config.prompts_per_step, self._generate_together) if plan.in_lockstep else None
+        self.config: Any = plan.config
+        self.roles, self.dataset, self.trainer = roles, roles["dataset"], roles["trainer"]
+        self.policy: Any = roles.get("policy")
+        self.reference: Any = roles.get("ref_model")
+        self.buffer: Any = batches
+        self._weights: Any = weights
+        self._plan, self._checkpoints, self._logger = plan, checkpoints, logger
+        self._objective = plan.algorithm.objective(self.config)
+        self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models()}
+        self._lockstep = LockstepBatcher(roles["policy"]) if plan.in_lockstep else None
+        self._prompts: dict[int, asyncio.Future[list[Prompt | None]]] = {}
+        if config := plan.config.online:
+            self._rollout = self._choose_rollout()
+            self._dynamic_sampling = DynamicSampling(config)
+            self._idle_steps = IdleSteps(config, self._objective.needs_advantages)
+
+    def _batcher(self, role: Any) -> Batcher:
+        size = given(self.config.reference.groups_per_call, 1)
+        return Batcher(role.score_together.route, size, lambda: len(role.crew.serving))
+
+    def _choose_rollout(self) -> Rollout:
+        if self.config.rollout:
+            return load_callable(self.config.rollout, "the rollout")
+        if environment := self.roles.get("environment"):
+            return MultiTurn(self.config, environment.answer.route, in_rounds=bool(self._lockstep))
+        return single_turn
 
     @property
     def step(self) -> int:
         """The last step that is complete."""
-        return max(self._journal.step, 0)
+        return max(self._logger.step, 0)
 
     def steps(self) -> range:
         return range(self.step + 1, self.config.steps + 1)
 
-    async def admitted_slots(self) -> AsyncIterator[Slot]:
-        """Each slot that is still empty, as soon as the policy is fresh enough to fill it."""
-        async for slot in self._admission.slots(self.step + 1):
-            if slot not in self.buffer:
-                yield slot
+    async def take(self, step: int) -> Batch:
+        """The step's batch, from the replay buffer if the run has one, or else from the data set."""
+        return await self.buffer.take(step)
 
-    async def generate(self, prompt: Prompt) -> Group:
-        """Sample a group. At age 0 a step's prompts are batched the same way every time."""
-        return await (self._cohort.join if self._cohort else self.policy.generate.route)(prompt)
-
-    async def score(self, group: Group) -> Group:
-        """As `reward.score.route`, but what no reward reads stays here: most of a group's bytes."""
-        unread: dict[str, Any] = {"logprobs": (), "policy_versions": (), "routing": None, "prompt_routing": None}
-        light = replace(group, episodes=tuple(replace(episode, **unread) for episode in group.episodes))
-        rewards, prompt = await self.reward.rewards.route(light)
-        return replace(group, prompt=prompt).with_each("reward", rewards)
-
-    async def replacement(self, group: Group) -> Prompt | None:
-        """The slot's next prompt, if dynamic sampling discards this scored group. Ask once for every group."""
-        if self._sampling.discards(group):
-            return await self.dataset.prompt.call_one(group.prompt.slot, group.prompt.attempt + 1)
-        if self._cohort:
-            self._cohort.leave()
-        return None
+    async def with_logprobs(self, role: str, group: Group) -> Group:
+        """The group with the log-probs of one of the config's `frozen_models`. Groups that wait are scored together."""
+        return await self._scorers[role](group)
 
     async def with_reference(self, group: Group) -> Group:
-        """The group with the reference's log-probs, if the run has that role. Groups that wait are scored together."""
-        return await self._referenced(group) if self.reference else group
+        """The group with the reference's log-probs, if the run has that role."""
+        return await self.with_logprobs("ref_model", group) if self.reference else group
 
     async def train_step(self, batch: Batch) -> None:
-        """Each rank of the trainer is sent only what it computes."""
-        shares = deal(batch, self.config, self.config.actors.trainer.ranks)
-        pausing = self.policy.crew.serving if given(self.config.policy.pause_for_training, False) else []
+        """Send each rank of the trainer only what it computes, and then begin a checkpoint if one is due."""
+        config, step = self.config, batch.step
+        self._logger.unwritten[step] = batch
+        with metrics.metric_scope(step):
+            ranks, updates = config.actors.trainer.ranks, config.updates_per_batch
+            shards = shard_batch(batch, self._objective, config.trainer, ranks, updates)
+        pausing = self.policy.crew.serving if self.policy and given(config.policy.pause_for_training, False) else []
         try:
             await _set_paused(pausing, True)
-            await self.trainer.train_step.scatter(shares)
+            await self.trainer.train_step.scatter(shards)
         finally:
             # Also after a cancellation, as a roll-back waits for the requests that are in flight.
             await asyncio.shield(_set_paused(pausing, False))
-
-    async def push_weights(self) -> Snapshot:
-        """Snapshot the trainer's weights, and a checkpoint if one is due. Training may go on when it returns."""
-        snapshot = await self._weights.push()
         # The last step's is saved once the trainer is idle, which needs no copy.
-        if self.step < (step := snapshot.version) < self.config.steps and self._checkpoints.due(step):
-            await self._checkpoints.begin(step, self.buffer.after(step), partial(self._journal.written, step))
-        return snapshot
-
-    async def update_weights(self, snapshot: Snapshot) -> None:
-        """Have every replica serve a snapshot, once the step before it is finished: evaluation needs its version."""
-        await self._journal.written(snapshot.version - 1)
-        with metrics.metric_scope(snapshot.version):
-            await self._weights.update(snapshot)
+        if step < config.steps and self._checkpoints.due(step):
+            await self._checkpoints.begin(step, await self.buffer.after(step), partial(self._logger.written, step))
 
     async def finish_step(self, batch: Batch) -> None:
         """Evaluate if it is due, admit more slots, and write the step down."""
         step = batch.step
         # Evaluation goes first, so that at age 0 it never shares a batch with training prompts.
-        if evaluation.is_due(step, self.config):
-            groups = await evaluation.evaluate(self.dataset, self._generate_all, self.reward, step)
-            self._journal.note_evaluation(step, groups)
-        self._admission.advance(step)
-        results = await self._journal.write(batch)
-        self.buffer.forget(step)
-        self._idle_steps.check(batch, results.get("rl_trainer/grad_norm"))
+        if is_due(step, self.config):
+            with metrics.metric_scope(step), Tracer("main_perf/evaluation"):
+                evaluation = await (self._held_out_answers if self.policy else self._held_out_loss)(step)
+            self._logger.note_evaluation(step, evaluation)
+        self.buffer.advance(step)
+        self._prompts.pop(step, None)
+        results = await self._logger.write(self._logger.unwritten.get(step, batch))
+        if self.policy:
+            self._idle_steps.check(batch, results.get("rl_trainer/grad_norm"))
 
-    async def open(self) -> None:
-        """Evaluate a new run's starting weights, which the policy holds, and admit the first slots."""
-        if self._journal.step < 0:
-            await self.finish_step(Batch(0, ()))
-        self._admission.advance(self.step)
+    async def _held_out_loss(self, step: int) -> HeldOutLoss:
+        groups = await self.dataset.held_out.call_one(step)
+        for scorer in self._scorers.values():
+            groups = await asyncio.gather(*map(scorer, groups))
+        records = metrics.Records()
+        for own in (await self.trainer.evaluate.call(Batch(step, tuple(groups)))).values():
+            records.merge(own, "eval/")
+        tokens = sum(sample.targets for group in groups for sample in group.samples)
+        evaluation = HeldOutLoss(records.results().get("eval/avg_loss"), tokens)
+        metrics.absorb(records)
+        return evaluation
 
-    async def _generate_all(self, prompts: list[Prompt]) -> list[Group]:
-        if self._cohort:
-            return await self._generate_together(prompts)
-        return await asyncio.gather(*map(self.policy.generate.route, prompts))
+    async def _held_out_answers(self, step: int) -> HeldOutAnswers:
+        prompts, reward = await self.dataset.held_out.call_one(step), self.roles["reward_actor"]
+        if self._lockstep:
+            self._lockstep.active.update(prompt.slot for prompt in prompts)
+        groups = await asyncio.gather(*map(self.generate, prompts))
+        graded = await asyncio.gather(*(reward.verdicts.route(Answers.of(one, self.config.steps)) for one in groups))
+        scores, records = await reward.held_out_scores.route([one for verdicts, _ in graded for one in verdicts])
+        with metrics.metric_scope(step, "eval/"):
+            for part in (records, *(own for _, own in graded)):
+                metrics.absorb(part)
+        in_turn = iter(scores)
+        answers = HeldOutAnswers([with_scores(group, [next(in_turn) for _ in group.episodes]) for group in groups])
+        for prompt, mean in zip(prompts, answers.rewards, strict=True):
+            metrics.absorb(prompt.metrics)
+            record_metric("eval/avg_reward", mean)
+        return answers
 
-    async def _generate_together(self, prompts: list[Prompt]) -> list[Group]:
-        """In one call; or in one for each replica, once the run has been given more."""
-        size = -(-len(prompts) // max(len(self.policy.crew.serving), 1))
-        calls = (self.policy.generate_together.route(prompts[i : i + size]) for i in range(0, len(prompts), size))
-        return [group for part in await asyncio.gather(*calls) for group in part]
+    async def admitted_slots(self) -> AsyncIterator[Slot]:
+        """Each slot that is empty, as soon as the policy is fresh enough to fill it. It ends with the last batch."""
+        async for slot in self.buffer.slots():
+            if self._lockstep:
+                self._lockstep.active.add(slot)
+            yield slot
+
+    async def prompt(self, slot: Slot) -> Prompt:
+        """The slot's prompt. Those of a step come from the data set in one call."""
+        if slot.step not in self._prompts:
+            self._prompts[slot.step] = asyncio.ensure_future(self.dataset.prompts.call_one(slot.step))
+        prompts = await self._prompts[slot.step]
+        prompt, prompts[slot.index] = prompts[slot.index], None  # A second try must not get the first one's metrics.
+        return prompt or await self.dataset.prompt.call_one(slot)
+
+    async def generate(self, prompt: Prompt) -> Group:
+        """Make a group with the run's rollout. At age 0 a step's calls are batched the same way every time."""
+        policy, lockstep, slot = self.policy.sticky(), self._lockstep, prompt.slot
+        generate = partial(lockstep.join, slot) if lockstep else policy.generate.route
+        sampler = PolicySampler(prompt, self.config, self._plan.model.max_tokens, policy, generate)
+        with prompt.metric_scope():
+            episodes = await made if inspect.isawaitable(made := self._rollout(prompt.row, sampler)) else made
+            if not isinstance(episodes, list | tuple) or not episodes or not all(map(_is_episode, episodes)):
+                raise InputError(
+                    f"the rollout {self.config.rollout} must return a list of episodes, each with a sample, "
+                    f"and returned {episodes!r:.200}"
+                )
+            record_episodes(episodes)
+        if lockstep and (prompt.held_out or not self.config.dynamic_sampling.enabled):
+            lockstep.leave(slot)
+        return Group(prompt, tuple(episodes))
+
+    async def score(self, group: Group) -> Group:
+        """The group with its rewards, if the run has any."""
+        if not (reward := self.roles.get("reward_actor")):
+            return group
+        scores, records = await reward.score.route(Answers.of(group, self.config.steps))
+        group.prompt.metrics.merge(records)
+        return with_scores(group, scores)
+
+    async def replacement(self, group: Group) -> Prompt | None:
+        """The slot's next prompt, if dynamic sampling discards this scored group. Ask once for every group."""
+        if self._dynamic_sampling.discards(group):
+            return await self.dataset.prompt.call_one(group.prompt.slot, group.prompt.attempt + 1)
+        if self._lockstep:
+            self._lockstep.leave(group.prompt.slot)
+        return None
+
+    async def push_weights(self) -> Snapshot:
+        """Snapshot the trainer's weights. Training may go on when it returns."""
+        return await self._weights.push()
+
+    async def update_weights(self, snapshot: Snapshot) -> None:
+        """Have every replica serve a snapshot, once the step before it is finished: evaluation needs its version."""
+        await self._logger.written(snapshot.version - 1)
+        with metrics.metric_scope(snapshot.version):
+            await self._weights.update(snapshot)
+
+
+def _is_episode(value: object) -> bool:
+    return isinstance(value, Episode) and bool(value.samples)
 
 
 async def _set_paused(replicas: list[Replica], paused: bool) -> None:

@@ -2,10 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from monarch.actor import ActorError
 
@@ -15,7 +16,6 @@ from forge.controller.hosts import Host, Seat
 from forge.errors import InputError, RunError
 from forge.planning.placement import Placement, check_new_host, more_policy_seats
 from forge.run.mailbox import Mailbox, Request
-from forge.run.roles import Roles
 
 
 class Requests:
@@ -46,9 +46,9 @@ class Scaler(Requests):
         self._connected = asyncio.Event()
         super().__init__(folder)
 
-    def connect(self, placement: Placement, roles: Roles) -> None:
-        self._placement, self._policy = placement, roles.policy.crew
-        self._crews = [role.crew for role in vars(roles).values() if role]
+    def connect(self, placement: Placement, roles: Mapping[str, Any]) -> None:
+        self._placement, self._policy = placement, roles["policy"].crew
+        self._crews = [role.crew for role in roles.values()]
         self._connected.set()
 
     async def _handle(self, request: Request) -> str:

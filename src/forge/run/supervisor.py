@@ -12,16 +12,16 @@ import shutil
 import tempfile
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Protocol
+from typing import Any
 
 from monarch.actor import ActorError
 
-from forge.config.algorithms import AnyConfig
+from forge.clock import Stopwatch
+from forge.config.model import weights_checksum
 from forge.controller import Provisioner
 from forge.controller.replica import Replica, ReplicaFailure, is_verdict
 from forge.controller.restarts import Restarts
@@ -31,103 +31,110 @@ from forge.observability.console import Console
 from forge.observability.sinks import Sink
 from forge.planning.placement import mesh_sizes
 from forge.rl.types import Batch, Group
+from forge.run.batches import Batches, ReplayBuffer
 from forge.run.checkpoints import Checkpoints
 from forge.run.folder import RunFolder
-from forge.run.journal import StepJournal
+from forge.run.inputs import require_same_weights
+from forge.run.logger import RunLogger
+from forge.run.parity import check_parity
 from forge.run.preflight import Plan, on_hosts, shared_paths
-from forge.run.roles import TrainingRoles
-from forge.run.scaling import Requests
+from forge.run.roles import start_roles
+from forge.run.run import Run
+from forge.run.scaling import Requests, Scaler
 from forge.run.time_limit import TimeLimit
-from forge.run.watchdog import Stalled, Watchdog
-
-Algorithm = Callable[[Any], Awaitable[None]]
-"""It is given a `Run`, or for SFT an `SftRun`."""
+from forge.run.weight_sync import WeightSync
 
 _LOOK_EVERY_S = 0.1
+# The share of `stall_timeout_s` after which the watchdog first speaks.
+_WARNING_AT = 0.25
 
 
 class Stopped(Exception):
     """The run was asked to stop, and has."""
 
 
-class Batches(Protocol):
-    """What goes to the trainer, from the controller's side."""
-
-    closed: bool
-    """No more batches go out, as the run is stopping."""
-
-    @property
-    def taken(self) -> int:
-        """The last step whose batch has gone to the trainer."""
-
-    def batch(self, step: int) -> Batch:
-        """One that is taken, and not yet written down."""
-
-    def after(self, step: int) -> list[Group]:
-        """The work on later steps, which a checkpoint keeps."""
-
-    async def reset(self, step: int, groups: Iterable[Group]) -> None: ...
+class Stalled(RunError):
+    pass
 
 
-class Supervisor(ABC, Generic[AnyConfig]):
-    """Each algorithm has a subclass, for its own roles."""
+class Watchdog:
+    """Says who is waiting for whom when no step has finished for long, and in the end fails the run."""
 
-    _roles: TrainingRoles
+    def __init__(
+        self, limit_s: float, logger: RunLogger, waiting_for: Callable[[], str], warn: Callable[[str], None]
+    ) -> None:
+        self._limit_s = limit_s
+        self._logger = logger
+        self._waiting_for = waiting_for
+        self._warn = warn
+        self._progressed, self._stopwatch, self._has_warned = logger.progressed, Stopwatch(), False
 
-    def __init__(self, plan: Plan[AnyConfig], folder: RunFolder, console: Console, sinks: Sequence[Sink]) -> None:
-        self.plan: Plan[AnyConfig] = plan
-        self._folder, self._console, self._sinks = folder, console, sinks
+    def check(self) -> None:
+        """Call it several times a second, as a longer gap is taken for a pause of the run."""
+        if self._progressed != self._logger.progressed:
+            self._progressed, self._stopwatch, self._has_warned = self._logger.progressed, Stopwatch(), False
+        if (waited := self._stopwatch.elapsed()) > (limit := self._limit_s):
+            raise Stalled(f"no step has finished for stall_timeout_s={limit:g} {self._describe()}")
+        if waited > _WARNING_AT * limit and not self._has_warned:
+            self._has_warned = True
+            self._warn(f"no step has finished for {waited:.0f} s {self._describe()}")
+
+    def _describe(self) -> str:
+        return f"since step {max(self._logger.step, 0)}; still waiting for {self._waiting_for()}"
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, folder: RunFolder, console: Console, sinks: Sequence[Sink]) -> None:
+        self.plan = plan
+        self._folder, self._console = folder, console
         config = plan.config
         self._provisioner = Provisioner(folder.logs, config.provisioner, partial(console.say, style="dim"))
-        self._restarts = Restarts(config.recovery, self.journal.note_fault, lambda: self.journal.step)
+        self.logger = RunLogger(config, folder, console, sinks, self._provisioner)
+        self._roles: dict[str, Any] = {}
+        self._batches = ReplayBuffer(self._roles, config.online) if config.online else Batches(self._roles)
+        self._weights: WeightSync | None = None
+        self._restarts = Restarts(config.recovery, self.logger.note_fault, lambda: self.logger.step)
         self.time_limit = TimeLimit(config.provisioner.slurm, folder.path)
         self._afterwards = ExitStack()  # Unwound once every process has stopped.
         self._activity = "starting"
         self._trainer_errors: set[tuple[int, type]] = set()
 
-    @property
-    @abstractmethod
-    def journal(self) -> StepJournal[AnyConfig]: ...
-
-    @property
-    @abstractmethod
-    def _batches(self) -> Batches: ...
-
-    @abstractmethod
-    async def _start_roles(self, on_ready: Callable[[str], None]) -> TrainingRoles: ...
-
-    @abstractmethod
-    async def _open(self, step: int, groups: Sequence[Group]) -> Any:
-        """What the algorithm is given, once the trainer holds the checkpoint of `step`, which kept `groups`."""
-
     def stop(self) -> None:
         """Let a step that has reached the trainer finish, and save a checkpoint. `execute` then raises `Stopped`."""
         self._batches.closed = True
 
-    async def execute(self, algorithm: Algorithm) -> None:
-        """Run `algorithm` to its end, or to a fault that restarts do not cure, and stop every process."""
+    async def execute(self) -> None:
+        """Run the algorithm to its end, or to a fault that restarts do not cure, and stop every process."""
         with self._afterwards:
             async with self._provisioner, aclosing(self._open_to_scaling()) as scaler:
                 self._provisioner.keep(self._stop_in_time())
                 await self._watch(self._get_hosts(), None)  # A wait in a scheduler's queue is no stall.
-                watchdog = Watchdog(self.plan.config, self.journal, self._waiting_for, self._console.warn)
-                await self._watch(self._start(), watchdog)
+                watchdog = Watchdog(
+                    self.plan.config.stall_timeout_s, self.logger, self._waiting_for, self._console.warn
+                )
+                await self._watch(self._start(scaler), watchdog)
                 try:
-                    await self._watch(self._train(algorithm), watchdog)
+                    await self._watch(self._train(), watchdog)
                 except Exception as error:
-                    await self._salvage(may_wait=not isinstance(error, Stalled))
+                    await self._save_on_failure(may_wait=not isinstance(error, Stalled))
                     raise
                 finally:
                     await self._checkpoints.abandon()
                 await scaler.aclose()
-                await self._roles.shutdown()
-                self.journal.summarise()
+                await asyncio.gather(*(role.shutdown() for role in self._roles.values()))
+                self.logger.summarise()
 
     def _open_to_scaling(self) -> Requests:
-        return Requests(self._folder.path)
+        def tell(text: str) -> None:
+            self._console.say(text)
+            self.logger.write_status()
+
+        config, folder = self.plan.config.online, self._folder.path
+        return Scaler(config, folder, self._provisioner.cluster, tell) if config else Requests(folder)
 
     def _waiting_for(self) -> str:
-        return self._provisioner.waiting_for()
+        is_idle = 0 <= self.logger.step == self._batches.taken < self.plan.config.steps
+        return self._provisioner.waiting_for() + self._batches.lacking() * is_idle
 
     async def _stop_in_time(self) -> None:
         reason = await self.time_limit.watch(self._provisioner.cluster.deadline, self._console.warn)
@@ -153,7 +160,7 @@ class Supervisor(ABC, Generic[AnyConfig]):
 
     def _may_stop(self) -> bool:
         if self._activity == "training":
-            return self.journal.step >= self._batches.taken
+            return self.logger.step >= self._batches.taken
         return self._activity != "saving"
 
     def _doing(self, activity: str) -> None:
@@ -166,27 +173,58 @@ class Supervisor(ABC, Generic[AnyConfig]):
         for name, hosts in () if cluster.is_local else meshes.items():
             self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
         self.plan = on_hosts(self.plan, cluster.own_host, meshes)
-        self.journal.progressed = time.monotonic()
+        self.logger.progressed = time.monotonic()
 
-    async def _start(self) -> None:
-        def on_ready(role: str) -> None:
+    async def _start(self, scaler: Requests) -> None:
+        def on_ready(role: str, handle: Any) -> None:
+            self._roles[role] = handle
             self._console.say(f"{role} ready after {self._console.elapsed():.0f} s", "dim")
-            self.journal.write_status()
+            self.logger.write_status()
 
         for key, reason in (self.plan.reasons | self.plan.seating.reasons).items():
             self._console.say(f"{key}: {reason}", "dim")
-        self.journal.show(metrics.drain())
-        self._roles = await self._start_roles(on_ready)
+        self.logger.show(metrics.drain())
+        prepare: dict[str, Any] = dict.fromkeys(self.plan.config.frozen_models(), self._prepare_frozen)
+        async with asyncio.TaskGroup() as tasks:
+            if isinstance(self._batches, ReplayBuffer):
+                self._weights = self._weight_sync()
+                self._afterwards.callback(self._weights.remove_files)
+                adapted = weights_checksum(self.plan.model.folder) if self.plan.model.synced_adapter else None
+                prepare["policy"] = partial(self._prepare_policy, self._weights, adapted)
+                prepare["replay_buffer"] = self._batches.note_restart
+            tasks.create_task(start_roles(self.plan, self._restarts, prepare, on_ready))
+            if self._weights:
+                tasks.create_task(self._weights.start())
+        if self._weights and isinstance(scaler, Scaler):
+            self._weights.connect(self._roles["trainer"])
+            scaler.connect(self.plan.placement, self._roles)
         self._checkpoints = self._checkpoints_in(self._folder.path)
 
-    def _checkpoints_in(self, folder: Path) -> Checkpoints:
-        return Checkpoints(self.plan.asked, folder, self._roles.trainer, self._console.warn, self._folder.digests)
+    def _weight_sync(self) -> WeightSync:
+        placement = self.plan.placement
+        trainer, policy = ([seat.host for seat in placement.roles[role].all_seats] for role in ("trainer", "policy"))
+        folder, procs = self._folder.path / ".weight_sync", self.plan.config.actors.trainer.procs
+        settings = (placement.channel, folder, trainer, procs, policy, self._console.warn, self._restarts)
+        return WeightSync(self._provisioner, *settings)
 
-    async def _train(self, algorithm: Algorithm) -> None:
+    async def _prepare_policy(self, weights: WeightSync, adapted: str | None, replica: Replica) -> None:
+        if adapted:  # It has read the weights under the adapter from their files.
+            require_same_weights(self.plan.model.folder, adapted)
+        await weights.catch_up(replica)
+
+    async def _prepare_frozen(self, replica: Replica) -> None:
+        self._folder.digests.require_same_reference()
+        if (role := self._roles.get(replica.role)) and (tokens := role.crew.microbatch_limit):
+            await replica.call("limit_microbatches", tokens)
+
+    def _checkpoints_in(self, folder: Path) -> Checkpoints:
+        return Checkpoints(self.plan.asked, folder, self._roles["trainer"], self._console.warn, self._folder.digests)
+
+    async def _train(self) -> None:
         """Make attempts until the trainer lives through one."""
         while True:
-            trainer = await self._roles.trainer.crew.wait_for_one()
-            attempt, death = asyncio.ensure_future(self._attempt(algorithm)), asyncio.ensure_future(trainer.failed())
+            trainer = await self._roles["trainer"].crew.wait_for_one()
+            attempt, death = asyncio.ensure_future(self._attempt()), asyncio.ensure_future(trainer.failed())
             try:
                 await asyncio.wait([attempt, death], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -194,7 +232,7 @@ class Supervisor(ABC, Generic[AnyConfig]):
             if not attempt.cancelled():
                 if not (error := attempt.exception()):
                     return
-                await self._blame(trainer, first_cause(error))
+                await self._classify_failure(trainer, first_cause(error))
             self._doing("rolling back")
             await self._abandon_attempt()
 
@@ -202,8 +240,10 @@ class Supervisor(ABC, Generic[AnyConfig]):
         await self._checkpoints.abandon()
         await self._batches.reset(0, ())
         await self._provisioner.settle()
+        if self._weights:
+            await self._weights.reset()
 
-    async def _blame(self, trainer: Replica, error: BaseException) -> None:
+    async def _classify_failure(self, trainer: Replica, error: BaseException) -> None:
         """Raise the error, unless a new trainer may cure it. One that comes twice in the same step is no accident."""
         await trainer.probe()
         if not trainer.healthy:
@@ -211,7 +251,7 @@ class Supervisor(ABC, Generic[AnyConfig]):
         if not isinstance(error, ActorError) or getattr(error, "role", None) != trainer.role or is_verdict(error):
             raise error
         if isinstance(error.exception, MicroBatchTooLarge):
-            self._roles.trainer.crew.microbatch_limit = error.exception.tokens
+            self._roles["trainer"].crew.microbatch_limit = error.exception.tokens
             trainer.fail(str(error.exception))
             return
         if (occasion := (self._batches.taken, type(error.exception))) in self._trainer_errors:
@@ -220,26 +260,44 @@ class Supervisor(ABC, Generic[AnyConfig]):
         self._trainer_errors.add(occasion)
         trainer.fail(str(error))
 
-    async def _attempt(self, algorithm: Algorithm) -> None:
-        if tokens := self._roles.trainer.crew.microbatch_limit:
-            await self._roles.trainer.limit_microbatches.call(tokens)
+    async def _attempt(self) -> None:
+        if tokens := self._roles["trainer"].crew.microbatch_limit:
+            await self._roles["trainer"].limit_microbatches.call(tokens)
         step, groups = await self._checkpoints.restore()
         if step or self._activity != "starting":
             self._console.say(f"going on from {f'the checkpoint of step {step}' if step else 'the start'}")
         run = await self._open(step, groups)
         self._doing("training")
-        await algorithm(run)
+        await self.plan.algorithm.loop(run)
 
         self._doing("saving")
-        await self._checkpoints.save(self.journal.step, self._batches.after(self.journal.step))
+        await self._checkpoints.save(self.logger.step, await self._batches.after(self.logger.step))
         await self._export()
+
+    async def _open(self, step: int, groups: Sequence[Group]) -> Run:
+        """What the algorithm is given, once the trainer holds the checkpoint of `step`, which kept `groups`."""
+        plan = self.plan
+        if not step:
+            self._folder.digests.require_same_reference()
+        # A step in lockstep is sampled whole.
+        await self._batches.reset(step, () if plan.in_lockstep else groups)
+        await self.logger.roll_back(step)
+        run = Run(plan, self._roles, self._batches, self._weights, self._checkpoints, self.logger)
+        if self._weights:
+            await run.update_weights(await run.push_weights())  # As all later ones, so a broken path shows at once.
+            if step < plan.config.steps:
+                self._console.say(await check_parity(plan, self._roles, step), "dim")
+        if not step:
+            await run.finish_step(Batch(0, ()))
+        self._batches.advance(step)
+        return run
 
     async def _export(self) -> None:
         """Write `model/`. The trainer is told the folder by name, so a rename at that moment costs another try."""
         while True:
             named = (partial := self._folder.models.new_partial()).resolve()
             try:
-                await self._roles.trainer.export.call(named)
+                await self._roles["trainer"].export.call(named)
                 return self._folder.models.publish(partial)
             except ActorError:
                 if partial.resolve() == named:
@@ -247,9 +305,9 @@ class Supervisor(ABC, Generic[AnyConfig]):
             finally:
                 shutil.rmtree(partial.parent, ignore_errors=True)
 
-    async def _salvage(self, may_wait: bool) -> None:
+    async def _save_on_failure(self, may_wait: bool) -> None:
         """Save what the trainer has learnt, if it is sound. With `may_wait`, after a step that is in progress."""
-        trainers = self._roles.trainer.crew.serving
+        trainers = self._roles["trainer"].crew.serving
         if self._activity not in ("training", "saving") or not trainers:
             return
         if trainers[0].pending.total() and not may_wait:
@@ -261,22 +319,23 @@ class Supervisor(ABC, Generic[AnyConfig]):
             if len(versions) > 1 or not (version := versions.pop()):
                 return
             with suppress(OSError):  # A checkpoint is worth more than its last rows.
-                for step in range(self.journal.step + 1, version + 1):
-                    await self.journal.write(self._batches.batch(step))
-            if not self._folder.is_lost and await self._checkpoints.save(version, self._batches.after(version)):
+                for step in range(self.logger.step + 1, version + 1):
+                    await self.logger.write(self.logger.unwritten[step])
+            groups = await self._batches.after(version) if may_wait else []
+            if not self._folder.is_lost and await self._checkpoints.save(version, groups):
                 self._console.say(f"Step {version} is saved; {self._how_to_go_on(self._folder.path)}", "bold")
             elif self.plan.config.checkpoint.keep:
-                await self._save_elsewhere(version)
+                await self._save_elsewhere(version, groups)
         except (ReplicaFailure, ActorError, OSError) as error:
             self._console.warn(f"no checkpoint was saved: {error}")
 
-    async def _save_elsewhere(self, step: int) -> None:
+    async def _save_elsewhere(self, step: int, groups: Sequence[Group]) -> None:
         """For a run whose folder is full or gone: in a new one beside it, or else among the temporary files."""
         name = self._folder.first_name
         for parent in (name.parent, Path(tempfile.gettempdir())):
             with suppress(OSError):
                 (spare := parent / f"{name.name}.rescued-{uuid.uuid4().hex[:8]}").mkdir()
-                if await self._checkpoints_in(spare).save(step, self._batches.after(step)):
+                if await self._checkpoints_in(spare).save(step, groups):
                     self._console.say(f"Step {step} is saved in {spare}; {self._how_to_go_on(spare)}", "bold")
                     return
                 shutil.rmtree(spare)

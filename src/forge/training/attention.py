@@ -77,8 +77,7 @@ class PackedAttention:
         self._device = device
         self._queries = [len(span.tokens) for span in spans]
         self._keys = [len(span.prefix) + len(span.tokens) for span in spans]
-        ranges = [np.arange(part.start, part.stop) for span in spans for part in (span.prefix, span.tokens)]
-        self.sources = to_device(np.concatenate(ranges), torch.long, device)
+        self.sources = to_device(np.concatenate([span.places for span in spans]), torch.long, device)
         """The token that each gathered key is a copy of."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:

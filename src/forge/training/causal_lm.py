@@ -52,6 +52,8 @@ class CausalLM(nn.Module):
         """The ranks that split each micro-batch's tokens. They all give `forward` the same one."""
         self.packs = False
         """Whether a forward pass may hold more than one sequence."""
+        self.sequences_a_pass = 1
+        """Where it does not pack: a micro-batch is filled up to so many, for all ranks to have equal collectives."""
         self.compute_copies: ComputeCopies | None = None
         self.recomputed_blocks = 0
         """How many blocks the backward pass of the next micro-batch computes again."""
@@ -112,8 +114,10 @@ class CausalLM(nn.Module):
         if self.packs:
             attend = attend or PackedAttention(microbatch.spans, self.device)
             hidden = self.hidden(ids, position_ids=self._tensor(microbatch.positions)[None], forge_attention=attend)
-        elif microbatch.positions == list(range(len(microbatch))):
-            hidden = self.hidden(ids)
+        elif not any(len(span.prefix) for span in microbatch.spans):
+            sequences = [ids[:, span.tokens.start : span.tokens.stop] for span in microbatch.spans]
+            sequences += [ids[:, :1]] * (self.sequences_a_pass - len(sequences))
+            hidden = torch.cat([self.hidden(sequence) for sequence in sequences], dim=1)
         else:
             raise ValueError("this model takes one sequence a forward pass")
         return hidden[0].index_select(0, places)

@@ -22,7 +22,7 @@ from typing import Any
 from forge.config.paths import unused
 from forge.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
 MANIFEST, STATE, GROUPS, INDEX = "manifest.json", "state.json", "groups.jsonl", ".metadata"
 
@@ -109,7 +109,7 @@ def _read_manifest(path: Path) -> dict[str, Checksum]:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version = manifest["format_version"]
-        files = {} if version != FORMAT_VERSION else {k: Checksum(**v) for k, v in manifest["files"].items()}
+        files = {} if version not in (1, FORMAT_VERSION) else {k: Checksum(**v) for k, v in manifest["files"].items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise Damaged(f"{MANIFEST} is not valid: {type(error).__name__}: {error}") from None
     if isinstance(version, int) and version > FORMAT_VERSION:

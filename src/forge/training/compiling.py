@@ -59,7 +59,8 @@ def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
     length = min(max_tokens // 2, 509)
     ids = [index % lm.model.get_output_embeddings().out_features for index in range(length)]
     try:
-        logprobs, _ = lm(MicroBatch().add(ids, [ids] * max(1, min(budget, 4096) // length - 1)), *settings)
+        responses = [ids[turn:] + ids[:turn] for turn in range(max(1, min(budget, 4096) // length - 1))]
+        logprobs, _ = lm(MicroBatch().add(ids, responses), *settings)
         if logprobs.requires_grad:
             logprobs.sum().backward()
     except torch._dynamo.exc.BackendCompilerFailed as error:

@@ -51,8 +51,8 @@ class Optimizer:
         self._state: dict[Tensor, dict[str, Tensor]] = {}
 
     @torch.no_grad()
-    def step(self, step: int, loss: float) -> Update:
-        """Apply and clear the gradients. All ranks skip that if any rank's `loss` or gradient is not finite."""
+    def step(self, step: int, loss: float, update: int = 0) -> Update:
+        """Apply and clear the gradients. All ranks skip this `update` if any `loss` or gradient is not finite."""
         own = _norm([local(p.grad) for p in self._counted if p.grad is not None])
         norms, losses = zip(*self._world.gather((own, loss)), strict=True)
         # Every element is counted on exactly one rank, so the squares simply add up.
@@ -69,7 +69,7 @@ class Optimizer:
             self._update(rate, *map(list, zip(*columns, strict=True)))
         else:
             # Replicas draw the same numbers, and so stay alike.
-            generator = torch.Generator(columns[0][0].device).manual_seed(step)
+            generator = torch.Generator(columns[0][0].device).manual_seed(step + (update << 24))
             for column in columns:
                 self._update_in_bfloat16(rate, generator, *column)
         return Update(rate, norm)

@@ -1,30 +1,51 @@
-"""Packs episodes into micro-batches without padding, with each prompt computed once.
+"""Shards a batch over the ranks, and packs samples into micro-batches as a tree, with no padding. It needs no torch.
 
-    tokens    p0 p1 p2 | a0 a1 | b0 b1 b2 | q0 q1 | c0       p, q: prompts; a, b, c: episodes
-    positions  0  1  2 |  3  4 |  3  4  5 |  0  1 |  2
+    samples    p0 p1 a0 a1 a2     p0 p1 b0 b1     p0 p1 b0 c1 c2     q0 d0
+    tokens     p0 p1 a0 a1 | b0 | c1 | q0
+    positions   0  1  2  3 |  2 |  3 |  0
 
-An episode attends to its prompt and to itself. Its last token predicts nothing, so it is no input.
+A prefix that samples share is computed once. Each sample adds at most one span, which attends to that prefix and to
+itself. A sample's last token predicts nothing, so it is no input.
 """
 
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-from forge.rl.routing import Routing
-from forge.rl.types import Episode, Group
+import numpy as np
+
+from forge.config.schema import TrainerConfig
+from forge.observability import record_metric
+from forge.rl.objective import Objective, Unit
+from forge.rl.types import Batch, Episode, Group, RankBatch, Sample, Totals
+
+_NO_PREFIX = np.zeros(0, int)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Span:
-    """A run of input tokens that attends to `prefix`, and causally to itself."""
+    """A run of input tokens that attends to the inputs at `prefix`, and causally to itself."""
 
     tokens: range
-    prefix: range = range(0)
+    prefix: np.ndarray
+
+    @property
+    def places(self) -> np.ndarray:
+        """The places of its whole sequence."""
+        return np.concatenate([self.prefix, np.arange(self.tokens.start, self.tokens.stop)])
+
+
+class Member(NamedTuple):
+    place: tuple[int, int]
+    """The index of its group, and its own among that group's samples."""
+    episode: Episode
+    sample: Sample
 
 
 class MicroBatch:
-    """Inputs, and for each sampled token the input that predicts it."""
+    """Inputs, and for each target the input that predicts it."""
 
     def __init__(self) -> None:
         self.input_ids: list[int] = []
@@ -32,83 +53,142 @@ class MicroBatch:
         self.spans: list[Span] = []
         self.predictors: list[int] = []
         self.target_ids: list[int] = []
-        self.episodes: list[tuple[int, int]] = []
-        """Group and episode, by index, in the order of `target_ids`."""
-        self.routing: list[Routing | None] = []
-        """The sampler's for each prompt and episode, in the order of `input_ids`."""
+        self.routing: list[np.ndarray] = []
+        """The sampler's experts, in the order of `input_ids`."""
+        self.members: list[Member] = []
+        """In the order of `target_ids`."""
+        self.units = 0
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    def add(self, prompt_ids: Sequence[int], responses: Sequence[Sequence[int] | Episode]) -> "MicroBatch":
-        """Every token of a plain response is a target, and of an episode the sampled ones."""
-        prompt = self.append(prompt_ids, range(0))
-        for response in responses:
-            episode = response if isinstance(response, Episode) else Episode(tuple(response), (), ())
-            predictors = [prompt[-1], *self.append(episode.sequence()[:-1], prompt)]
-            self.predictors += compress(predictors, episode.loss_mask())
-            self.target_ids += episode.token_ids
+    def add(self, prompt_ids: Sequence[int], responses: Sequence[Sequence[int]]) -> "MicroBatch":
+        """Add responses to one prompt, all of whose tokens are targets."""
+        return self.add_samples([Sample.of(prompt_ids, response) for response in responses])
+
+    def add_samples(self, samples: Sequence[Sample], share: bool = True) -> "MicroBatch":
+        """In sorted order, a sample has the most in common with the one before it."""
+        inputs, places = [_inputs(sample) for sample in samples], dict[int, np.ndarray]()
+        previous, path = None, _NO_PREFIX
+        for index in sorted(range(len(samples)), key=lambda index: inputs[index].tobytes()):
+            shared = _common_prefix(previous, inputs[index]) if share and previous is not None else 0
+            path = places[index] = self.append(inputs[index][shared:, 0].tolist(), path[:shared]).places
+            previous = inputs[index]
+            if routing := samples[index].routing:
+                self.routing.append(np.concatenate(routing)[shared:])
+        for index, sample in enumerate(samples):
+            self.predictors += places[index][sample.loss_mask[1:]].tolist()
+            self.target_ids += sample.target_ids.tolist()
         return self
+
+    def append(self, token_ids: Sequence[int], prefix: np.ndarray = _NO_PREFIX) -> Span:
+        """Add inputs that follow those at `prefix`."""
+        span = Span(range(len(self), len(self) + len(token_ids)), prefix)
+        if token_ids:
+            self.input_ids += token_ids
+            self.positions += range(len(prefix), len(prefix) + len(token_ids))
+            self.spans.append(span)
+        return span
 
     def attended_pairs(self) -> int:
         """How many query-key products causal attention needs."""
         return sum(len(s.tokens) * (2 * len(s.prefix) + len(s.tokens) + 1) // 2 for s in self.spans)
 
-    def append(self, token_ids: Sequence[int], prefix: range) -> range:
-        """Add inputs that follow those at `prefix`, and return their own places."""
-        tokens = range(len(self), len(self) + len(token_ids))
-        if tokens:
-            self.input_ids += token_ids
-            self.positions += range(len(prefix), len(prefix) + len(tokens))
-            self.spans.append(Span(tokens, prefix))
-        return tokens
-
-
-@dataclass(frozen=True)
-class _Part:
-    """Episodes of one group that stay together."""
-
-    group: int
-    episodes: tuple[int, ...]
-    tokens: int
-
-
-def divide(groups: Sequence[Group], budget: int, ranks: int) -> list[tuple[Group, ...]]:
-    """Each rank's groups, with about as many tokens as the others'. One over `budget` may be cut between ranks."""
-    return [tuple(_cut(groups[part.group], part) for part in own) for own in _spread(groups, budget, ranks)]
-
-
-def pack(groups: Sequence[Group], budget: int, ranks: int = 1) -> list[list[MicroBatch]]:
-    """Micro-batches for each rank, of at most `budget` input tokens unless one sequence is longer.
-
-    A budget of 0 gives every episode a pass of its own.
-    """
-    by_rank = []
-    for own in _spread(groups, budget, ranks):
-        bins: list[list[_Part]] = []
-        for part in own:
-            room = next((held for held in bins if sum(p.tokens for p in held) + part.tokens <= budget), None)
-            if room is None:
-                bins.append([part])
-            else:
-                room.append(part)
-        by_rank.append([_build(held, groups) for held in bins])
-    return [padded(own, max(map(len, by_rank))) for own in by_rank]
-
-
-def padded(microbatches: list[MicroBatch], count: int) -> list[MicroBatch]:
-    """Every rank needs as many, since each joins the others' collectives."""
-    return microbatches + [filler() for _ in range(count - len(microbatches))]
-
 
 def filler() -> MicroBatch:
-    """A micro-batch of one token, and no episode."""
+    """A micro-batch of one token, and no member."""
     return MicroBatch().add([0], [[0]])
 
 
-def _spread(groups: Sequence[Group], budget: int, ranks: int) -> list[list[_Part]]:
+def _inputs(sample: Sample) -> np.ndarray:
+    """A row for each input: its id and, with router replay, its experts, as it can be shared only if both are alike."""
+    ids = sample.token_ids[:-1, None]
+    return np.hstack([ids, np.concatenate(sample.routing).reshape(len(ids), -1)]) if sample.routing else ids
+
+
+def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    differs = (first[: len(second)] != second[: len(first)]).any(1)
+    return int(differs.argmax()) if differs.any() else len(differs)
+
+
+@dataclass
+class _Part:
+    """Units of one group that stay together."""
+
+    members: list[Member]
+    units: int
+    tokens: int
+
+
+def shard_batch(
+    batch: Batch, objective: Objective, config: TrainerConfig, ranks: int, updates: int = 1
+) -> list[list[RankBatch]]:
+    """For each rank, its part of each update. Ranks that split their tokens get the same parts."""
+    cp, by_update, computed = config.parallelism.cp, [], []
+    budget, bounds = config.resolved().max_tokens_per_microbatch * cp, np.linspace(0, len(batch.groups), updates + 1)
+    for start, stop in pairwise(bounds.round().astype(int)):
+        groups = batch.groups[start:stop]
+        episodes = [episode for group in groups for episode in group.episodes]
+        totals = Totals(len(groups), len(episodes), sum(e.targets for e in episodes if not objective.is_masked(e)))
+        computed += (kept := _with_gradient(groups, objective))
+        shards = _divide(kept, budget, ranks // cp, objective.unit)
+        by_update.append([RankBatch(batch.step, own, totals) for own in shards for _ in range(cp)])
+    record_metric("rl_trainer/skipped_token_fraction", 1 - _targets(computed) / _targets(batch.groups))
+    return [list(own) for own in zip(*by_update, strict=True)]
+
+
+def _targets(groups: Sequence[Group]) -> int:
+    return sum(sample.targets for group in groups for sample in group.samples)
+
+
+def _with_gradient(groups: Sequence[Group], objective: Objective) -> list[Group]:
+    """The groups, with only the episodes that can move the gradient. A group that is the unit stays whole.
+
+    If none can, one is computed all the same. That gives the step its metrics, and every parameter a gradient
+    of 0, without which AdamW would leave out its momentum, its decay and its count of steps.
+    """
+    kept = [replace(group, episodes=tuple(filter(objective.has_gradient, group.episodes))) for group in groups]
+    if objective.unit == "group":
+        return [group for group, own in zip(groups, kept, strict=True) if own.episodes] or [groups[0]]
+    longest = max(groups[0].episodes, key=lambda episode: episode.targets)
+    return [group for group in kept if group.episodes] or [replace(groups[0], episodes=(longest,))]
+
+
+def _divide(groups: Sequence[Group], budget: int, ranks: int, unit: Unit) -> list[tuple[Group, ...]]:
+    """Each rank's groups, with about as many tokens as the others'. One over `budget` may be cut between episodes."""
+
+    def cut(part: _Part) -> Group:
+        episodes = (member.episode for member in part.members if member.sample is member.episode.samples[0])
+        return Group(groups[part.members[0].place[0]].prompt, tuple(episodes))
+
+    if ranks == 1:
+        return [tuple(groups)]
+    return [tuple(map(cut, own)) for own in _spread(groups, budget, ranks, unit if unit == "group" else "episode")]
+
+
+def pack(
+    groups: Sequence[Group], budget: int, ranks: int = 1, rank: int = 0, unit: Unit = "sample"
+) -> list[MicroBatch]:
+    """One rank's micro-batches, of at most `budget` input tokens unless one `unit` has more.
+
+    A budget of 0 gives every unit a micro-batch of its own, in which nothing is shared.
+    """
+    bins: list[_Part] = []
+    for part in _spread(groups, budget, ranks, unit)[rank]:
+        if room := next((held for held in bins if held.tokens + part.tokens <= budget), None):
+            room.members += part.members
+            room.units, room.tokens = room.units + part.units, room.tokens + part.tokens
+        else:
+            bins.append(part)
+    microbatches = [MicroBatch().add_samples([one.sample for one in held.members], bool(budget)) for held in bins]
+    for microbatch, held in zip(microbatches, bins, strict=True):
+        microbatch.members, microbatch.units = held.members, held.units
+    return microbatches
+
+
+def _spread(groups: Sequence[Group], budget: int, ranks: int, unit: Unit) -> list[list[_Part]]:
     """The longest first, each to the rank with the fewest tokens."""
-    parts = [part for index, group in enumerate(groups) for part in _split(index, group, budget)]
+    parts = [part for index, group in enumerate(groups) for part in _split(index, group, budget, unit)]
     by_rank: list[list[_Part]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for part in sorted(parts, key=lambda part: -part.tokens):
@@ -118,35 +198,27 @@ def _spread(groups: Sequence[Group], budget: int, ranks: int) -> list[list[_Part
     return by_rank
 
 
-def _cut(group: Group, part: _Part) -> Group:
-    return replace(group, episodes=tuple(group.episodes[number] for number in part.episodes))
+def _split(index: int, group: Group, budget: int, unit: Unit) -> Iterator[_Part]:
+    """A group over the budget is split between its units, and each part repeats what they share."""
+    whole = [Member((index, 0), episode, sample) for episode in group.episodes for sample in episode.samples]
+    whole = [member._replace(place=(index, number)) for number, member in enumerate(whole)]
+    sizes = {"sample": [1] * len(whole), "episode": [len(one.samples) for one in group.episodes], "group": [len(whole)]}
+    part = _Part([], 0, 0)
+    for start, stop in pairwise([0, *accumulate(sizes[unit])]):
+        members = whole[start:stop]
+        tokens = _cost(members, part.members[-1:])
+        if part.members and part.tokens + tokens > budget:
+            yield part
+            part, tokens = _Part([], 0, 0), _cost(members, [])
+        part = _Part(part.members + members, part.units + 1, part.tokens + tokens)
+    yield part
 
 
-def episodes_of(microbatch: MicroBatch, groups: Sequence[Group]) -> list[Episode]:
-    return [groups[group].episodes[episode] for group, episode in microbatch.episodes]
-
-
-def _split(index: int, group: Group, budget: int) -> Iterator[_Part]:
-    """A group over the budget is split, and each part repeats the prompt."""
-    prompt = len(group.prompt.token_ids)
-    chosen: list[int] = []
-    tokens = prompt
-    for number, episode in enumerate(group.episodes):
-        inputs = len(episode.sequence()) - 1
-        if chosen and tokens + inputs > budget:
-            yield _Part(index, tuple(chosen), tokens)
-            chosen, tokens = [], prompt
-        chosen.append(number)
-        tokens += inputs
-    yield _Part(index, tuple(chosen), tokens)
-
-
-def _build(parts: Sequence[_Part], groups: Sequence[Group]) -> MicroBatch:
-    microbatch = MicroBatch()
-    for part in parts:
-        group = groups[part.group]
-        episodes = [group.episodes[number] for number in part.episodes]
-        microbatch.add(group.prompt.token_ids, episodes)
-        microbatch.routing += [episodes[0].prompt_routing, *(episode.routing for episode in episodes)]
-        microbatch.episodes += [(part.group, number) for number in part.episodes]
-    return microbatch
+def _cost(members: list[Member], before: list[Member]) -> int:
+    """At least the inputs that `members` add. Shared targets count too, as each sample has its own keys and logits."""
+    samples = [member.sample for member in (*before, *members)]
+    added = (
+        max(len(sample) - 1 - _common_prefix(_inputs(previous), _inputs(sample)), sample.targets - 1)
+        for previous, sample in pairwise(samples)
+    )
+    return sum(added) + (0 if before else len(samples[0]) - 1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ def measure(trainer: Trainer, groups: Sequence[Group]) -> list[tuple[float, floa
         with embeddings.register_forward_hook(partial(_jittered, generator)):
             again = trainer.passes.logprobs(groups)
     return [
-        (_gap(own, [episode.logprobs for episode in group.episodes]), _gap(own, other))
+        (_gap(own, [sample.values["logprobs"] for sample in group.samples]), _gap(own, other))
         for group, own, other in zip(groups, scored, again, strict=True)
     ]
 
@@ -33,6 +34,5 @@ def _jittered(generator: torch.Generator, module: object, inputs: object, output
     return (output * (1 + torch.finfo(output.dtype).eps * noise)).to(output.dtype)
 
 
-def _gap(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> float:
-    gaps = [abs(one - other) for pair in zip(first, second, strict=True) for one, other in zip(*pair, strict=True)]
-    return sum(gaps) / len(gaps)
+def _gap(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+    return float(np.abs(np.concatenate(first) - np.concatenate(second)).mean())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule
 
@@ -15,12 +16,13 @@ from forge.config.schema import TrainerConfig
 from forge.errors import MicroBatchTooLarge, RunError
 from forge.moe.layers import expert_layer
 from forge.observability import Reduce, notice, record_metric
+from forge.rl.objective import Unit
 from forge.rl.types import Group
 from forge.training import compiling
 from forge.training.causal_lm import CausalLM
 from forge.training.collectives import Collectives
 from forge.training.loading import blocks_of
-from forge.training.packing import MicroBatch, episodes_of, filler, pack, padded
+from forge.training.packing import MicroBatch, filler, pack
 from forge.training.parallel import finish_passes
 from forge.training.world import World
 
@@ -32,7 +34,7 @@ class _Overflow:
     tokens: int
     """Of the micro-batch, on each rank that has a part of it."""
     smallest: bool
-    """It was one sequence, with as much recomputed as can be."""
+    """It was one unit of the objective, with as much recomputed as can be."""
     error: str
 
 
@@ -67,16 +69,17 @@ class Passes:
         groups: Sequence[Group],
         one_pass: Callable[[MicroBatch], T],
         begin: Callable[[], None] = lambda: None,
-        dealt: bool = False,
+        sharded: bool = False,
+        unit: Unit = "sample",
     ) -> list[T]:
-        """The result of each micro-batch that has episodes. `begin` is called before each attempt at them all.
+        """The result of each micro-batch that has samples. `begin` is called before each attempt at them all.
 
-        Every rank has all of `groups`, unless they have been `dealt` to it.
+        Every rank has all of `groups`, unless they have been `sharded`. No micro-batch splits a `unit`.
         """
         is_retry = False
         while True:
             begin()
-            results, overflow = self._attempt(self._pack(groups, dealt), one_pass)
+            results, overflow = self._attempt(self._pack(groups, sharded, unit), one_pass)
             finish_passes(self._lm)
             reports = self._world.gather((overflow, self._collectives.count()))
             if not (overflows := [one for one, _ in reports if one]):
@@ -88,23 +91,25 @@ class Passes:
             is_retry = True
 
     @torch.no_grad()
-    def logprobs(self, groups: Sequence[Group], **settings: Any) -> list[list[tuple[float, ...]]]:
-        """Each group's episodes' log-probs, on every rank. `settings` are the model's further arguments."""
-        own: dict[tuple[int, int], tuple[float, ...]] = {}
+    def logprobs(self, groups: Sequence[Group], **settings: Any) -> list[list[np.ndarray]]:
+        """Each group's samples' log-probs, on every rank. `settings` are the model's further arguments."""
+        own: dict[tuple[int, int], np.ndarray] = {}
         for microbatch, values in self.run(groups, lambda one: (one, self._lm(one, **settings)[0])):
-            parts = values.cpu().split([len(episode.token_ids) for episode in episodes_of(microbatch, groups)])
-            own |= {place: tuple(part.tolist()) for place, part in zip(microbatch.episodes, parts, strict=True)}
-        self._forget_expert_load()
+            parts = values.cpu().split([member.sample.targets for member in microbatch.members])
+            own |= {member.place: part.numpy() for member, part in zip(microbatch.members, parts, strict=True)}
+        self.forget_expert_load()
         scored = {place: part for rank in self._world.gather(own) for place, part in rank.items()}
-        return [[scored[number, index] for index in range(len(group.episodes))] for number, group in enumerate(groups)]
+        return [[scored[number, index] for index in range(len(group.samples))] for number, group in enumerate(groups)]
 
-    def _pack(self, groups: Sequence[Group], dealt: bool) -> list[MicroBatch]:
+    def _pack(self, groups: Sequence[Group], sharded: bool, unit: Unit) -> list[MicroBatch]:
         lm, world = self._lm, self._world
         budget = self._config.max_tokens_per_microbatch * lm.context_size if lm.packs else 0
-        if not dealt:
-            return pack(groups, budget, world.size // lm.context_size)[world.rank // lm.context_size]
-        (own,) = pack(groups, budget)
-        return padded(own, max(world.gather(len(own))))
+        ranks, rank = (1, 0) if sharded else (world.size // lm.context_size, world.rank // lm.context_size)
+        own = pack(groups, budget, ranks, rank, unit)
+        counts, sequences = zip(*world.gather((len(own), max((len(one.spans) for one in own), default=1))), strict=True)
+        lm.sequences_a_pass = max(sequences)
+        # Every rank needs as many, since each joins the others' collectives.
+        return own + [filler() for _ in range(max(counts) - len(own))]
 
     def _attempt(
         self, microbatches: list[MicroBatch], one_pass: Callable[[MicroBatch], T]
@@ -119,7 +124,7 @@ class Passes:
                     raise
                 overflow = self._overflow(microbatch, error)
             else:
-                results += [result] if microbatch.episodes else []
+                results += [result] if microbatch.members else []
                 continue
             gc.collect()  # The failed pass's tensors are in cycles with its frames.
             if not isinstance(self._lm, FSDPModule):
@@ -148,7 +153,7 @@ class Passes:
 
     def _overflow(self, microbatch: MicroBatch, error: Exception) -> _Overflow:
         frugal = self._lm.recomputed_blocks == self._blocks or not torch.is_grad_enabled()
-        alone = len(microbatch.episodes) == 1
+        alone = microbatch.units == 1
         smallest = (alone and frugal) or len(microbatch) == 1 or self._config.max_tokens_per_microbatch == 1
         return _Overflow(self._tokens(microbatch), smallest, str(error))
 
@@ -177,8 +182,8 @@ class Passes:
     def _forget_gradients(self) -> None:
         if torch.is_grad_enabled():
             self._lm.zero_grad()
-            self._forget_expert_load()
+            self.forget_expert_load()
 
-    def _forget_expert_load(self) -> None:
+    def forget_expert_load(self) -> None:
         for layer in filter(None, map(expert_layer, self._lm.modules())):
             layer.take_load()

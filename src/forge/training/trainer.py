@@ -2,45 +2,44 @@
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from forge.config.model import ModelSpec
-from forge.config.schema import Config, TrainingConfig
-from forge.config.sft import SftConfig
+from forge.config.schema import REFERENCE, TrainingConfig
 from forge.errors import RunError
 from forge.moe.layers import expert_layer
 from forge.moe.replay import RouterReplay
 from forge.observability import Reduce, Tracer, notice, record_metric
-from forge.rl.types import Batch, Group, Share
+from forge.observability.metrics import Records, metric_scope
+from forge.rl.objective import ModelOutput, Objective
+from forge.rl.types import Batch, Group, RankBatch
 from forge.training import checkpoint, lora, outputs, parallel
-from forge.training.dealing import deal
 from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.loading import weights_of
-from forge.training.objective import Objective, PolicyObjective
 from forge.training.optimizer import Optimizer, Update
-from forge.training.packing import MicroBatch, episodes_of
+from forge.training.packing import MicroBatch, shard_batch
 from forge.training.passes import Passes
 from forge.training.shards import shard_of
+from forge.training.transfers import to_device
+from forge.training.truncation import distribution_of
 from forge.training.untrained_tokens import require_learnable_tokens
 from forge.training.world import World
 from forge.weights.buckets import Shard
 
 
 class Trainer:
-    """Every method is collective: all ranks call it, with the same arguments or each with its own `Share`."""
+    """Every method is collective: all ranks call it, with the same arguments or each with its own `RankBatch`."""
 
-    def __init__(
-        self, config: TrainingConfig, spec: ModelSpec, world: World, objective: Objective | None = None
-    ) -> None:
-        """The default `objective` is the policy's, as `config.loss` describes it."""
-        if objective is None:
-            assert isinstance(config, Config)
-            objective = PolicyObjective(config, world.device)
+    def __init__(self, config: TrainingConfig, spec: ModelSpec, world: World, objective: Objective) -> None:
+        objective.setup(world.device)
+        self._temperature, self._truncation = distribution_of(config)
         self._config = config
         self._spec = spec
         self._world = world
@@ -54,34 +53,43 @@ class Trainer:
         self._optimizer = Optimizer(self.lm, config.trainer.optimizer, config.steps, world)
         self._matmul_rate = matmul_rate(world.device, getattr(torch, spec.dtype))
         self.skipped_in_a_row = 0
-        self.passes.warm_up(spec.max_tokens, objective.temperature, objective.entropy_gradient, objective.truncation)
+        self.passes.warm_up(spec.max_tokens, self._temperature, objective.entropy_gradient, self._truncation)
         if world.device.type == "cuda":
             self.state()  # It makes the moments now: a micro-batch can be split if memory runs out, and they cannot.
 
-    def train_step(self, batch: Batch | Share) -> None:
-        began = time.perf_counter()
+    def train_step(self, work: Batch | Sequence[RankBatch]) -> None:
+        """Takes a whole batch, or this rank's part of each of its updates."""
+        updates = self._own(work, self._config.updates_per_batch) if isinstance(work, Batch) else work
+        began, step, tokens, flops = time.perf_counter(), updates[0].step, 0.0, 0.0
         # So a step's random numbers do not depend on the steps before it, and a checkpoint need not hold their state.
         share = self._world.rank // self.lm.context_size
-        torch.manual_seed(random.Random(f"{self._config.seed}/{batch.step}/{share}").getrandbits(63))
-        if batch.step == 1 and self._config.trainer.lora.rank and isinstance(self._config, SftConfig):
-            require_learnable_tokens(self.lm.model, self._world, self._spec, batch.groups)
-        with Tracer("rl_trainer_perf/step", track_memory=True) as tracer:
-            tokens, flops, loss = self.backward(batch if isinstance(batch, Share) else batch.groups)
-            tracer.step("forward_backward")
-            update = self._optimizer.step(batch.step, loss)
-            tracer.step("optimizer_step")
+        torch.manual_seed(random.Random(f"{self._config.seed}/{step}/{share}").getrandbits(63))
+        if step == 1 and self._config.trainer.lora.rank and not self._config.online:  # A policy can write its targets.
+            groups = [group for update in updates for group in update.groups]
+            require_learnable_tokens(self.lm.model, self._world, self._spec, groups)
+        for number, own in enumerate(updates):
+            with Tracer("rl_trainer_perf/step", track_memory=True) as tracer:
+                computed, operations, loss = self.backward(own, is_first=not number)
+                tracer.step("forward_backward")
+                update = self._optimizer.step(step, loss, number)
+                tracer.step("optimizer_step")
+            tokens, flops = tokens + computed, flops + operations
+            record_metric(self._objective.metric, loss / len(updates), Reduce.SUM)
+            self._note_update(step, update)
         seconds = time.perf_counter() - began
         record_metric("rl_trainer/tokens_per_s", tokens / seconds, Reduce.SUM)
         record_metric("rl_trainer/mfu", flops / seconds / self._matmul_rate)
         self._record_expert_load()
+
+    def _own(self, batch: Batch, updates: int) -> list[RankBatch]:
+        return shard_batch(batch, self._objective, self._config.trainer, self._world.size, updates)[self._world.rank]
+
+    def _note_update(self, step: int, update: Update) -> None:
         if self._world.rank == 0:
             record_metric("rl_trainer/count_training_steps", not update.skipped_for, Reduce.SUM)
             record_metric("faults/count_skipped_steps", bool(update.skipped_for), Reduce.SUM)
             record_metric("rl_trainer/learning_rate", update.rate)
             record_metric("rl_trainer/grad_norm", update.norm)
-        self._note_skip(batch.step, update)
-
-    def _note_skip(self, step: int, update: Update) -> None:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if update.skipped_for else 0
         if not update.skipped_for:
             return
@@ -100,58 +108,64 @@ class Trainer:
             record_metric("moe/max_expert_load", load.max() / load.mean(), Reduce.MAX)
             record_metric("moe/idle_expert_fraction", (load == 0).double().mean())
 
-    def backward(self, work: Sequence[Group] | Share) -> tuple[float, float, float]:
-        """Compute the gradient of the step's loss. Returns this rank's tokens, FLOPs and part of the loss."""
-        if not isinstance(work, Share):
-            work = deal(Batch(0, tuple(work)), self._config, self._world.size)[self._world.rank]
-        groups, objective = work.groups, self._objective
+    def backward(self, work: Sequence[Group] | RankBatch, is_first: bool = True) -> tuple[float, float, float]:
+        """Compute the gradient of one update's loss. Returns this rank's tokens, FLOPs and part of the loss."""
+        own = work if isinstance(work, RankBatch) else self._own(Batch(0, tuple(work)), 1)[0]
         if self._replay:
-            _require_routing(groups)
-
-        def begin() -> None:
-            objective.begin(work.step, work.totals)
-            if self._replay:
-                self._replay.take_tally()
-
-        def one_pass(microbatch: MicroBatch) -> tuple[int, int, torch.Tensor]:
-            episodes, reference = episodes_of(microbatch, groups), self._reference_logprobs(microbatch)
-            loss_of = objective.prepare(episodes, reference) if episodes else None
-            with self._routed(microbatch):
-                logprobs, entropy = self.lm(
-                    microbatch, objective.temperature, objective.entropy_gradient, objective.truncation
-                )
-                part = loss_of(logprobs, entropy) if loss_of else logprobs.sum() * 0
-                # FSDP2 averages gradients over the ranks, and the loss is their sum.
-                (part * self._world.size).backward()
-            return len(microbatch), self._flops(microbatch), part.detach()
-
-        results = self.passes.run(groups, one_pass, begin, dealt=True)
-        tokens, flops, loss = (float(sum(result[column] for result in results)) for column in range(3))
+            _require_routing(own.groups)
+        results = self._passes_of(own, own.step - 1 if is_first else None)
         parallel.finish_gradients(self.lm)
         if self._replay:
             self._check_replay(self._replay)
-        own = loss if self._reports else 0.0
-        if self._reports:
-            objective.record(own)
-        return tokens / self.lm.context_size, flops / self.lm.context_size, own
+        return results
 
     @torch.no_grad()
-    def _reference_logprobs(self, microbatch: MicroBatch) -> torch.Tensor | None:
+    def evaluate(self, batch: Batch) -> Records:
+        """This rank's part of the objective's metrics on held-out groups, and of `avg_loss`. It changes nothing."""
+        (own,) = self._own(batch, 1)
+        with metric_scope(records := Records()):
+            record_metric("avg_loss", self._passes_of(own, batch.step)[2], Reduce.SUM)
+        self.passes.forget_expert_load()
+        return records
+
+    def _passes_of(self, work: RankBatch, version: int | None) -> tuple[float, float, float]:
+        objective, on_device = self._objective, partial(to_device, dtype=torch.float32, device=self.lm.device)
+
+        def begin() -> None:
+            if self._replay:
+                self._replay.take_tally()
+
+        def one_pass(microbatch: MicroBatch) -> tuple[int, int, torch.Tensor, list[tuple[str, torch.Tensor]]]:
+            samples, episodes = ([getattr(one, name) for one in microbatch.members] for name in ("sample", "episode"))
+            computed = self._own_reference(microbatch)
+            with self._routed(microbatch):
+                scores = self.lm(microbatch, self._temperature, objective.entropy_gradient, self._truncation)
+                output = ModelOutput(scores[0], scores[1], samples, episodes, version, on_device, computed)
+                part = objective(output, samples, work.totals) if samples else output.logprobs.sum() * 0
+                if torch.is_grad_enabled():
+                    # FSDP2 averages gradients over the ranks, and the loss is their sum.
+                    (part * self._world.size).backward()
+            return len(microbatch), self._flops(microbatch), part.detach(), output.recorded
+
+        results = self.passes.run(work.groups, one_pass, begin, sharded=True, unit=objective.unit)
+        tokens, flops, loss = (float(sum(result[column] for result in results)) for column in (0, 1, 2))  # type: ignore[misc]
+        recorded = defaultdict(list)
+        for name, values in (pair for result in results for pair in result[3]) if self._reports else ():
+            recorded[name].append(values)
+        for name, parts in recorded.items():
+            record_metric(name, (values := torch.cat(parts).double()).mean(), count=len(values))
+        return tokens / self.lm.context_size, flops / self.lm.context_size, loss if self._reports else 0.0
+
+    @torch.no_grad()
+    def _own_reference(self, microbatch: MicroBatch) -> dict[str, torch.Tensor]:
         """With LoRA the starting model is this one with its adapters off."""
-        if not (self._objective.needs_reference and self._config.trainer.lora.rank):
-            return None
+        if not (self._config.needs_reference and self._config.trainer.lora.rank):
+            return {}
         with lora.adapters_off(self.lm):
-            return self.lm(microbatch, self._objective.temperature, truncation=self._objective.truncation)[0]
-
-    @torch.no_grad()
-    def negative_log_likelihood(self, groups: Sequence[Group]) -> float:
-        """The sum over all targets, the same on every rank. It changes nothing."""
-        sums = self.passes.run(groups, lambda microbatch: self.lm(microbatch)[0].double().sum())
-        own = -float(sum(sums)) if self._reports else 0.0
-        return sum(self._world.gather(own))
+            return {REFERENCE.value: self.lm(microbatch, self._temperature, truncation=self._truncation)[0]}
 
     def _routed(self, microbatch: MicroBatch) -> AbstractContextManager[None]:
-        routing, split = [part for part in microbatch.routing if part], self.lm.split(microbatch)
+        routing, split = microbatch.routing, self.lm.split(microbatch)
         return (
             self._replay.following(routing, split.rows if split else None)
             if self._replay and routing
@@ -192,7 +206,5 @@ class Trainer:
 
 def _require_routing(groups: Sequence[Group]) -> None:
     for group in groups:
-        for episode in group.episodes:
-            lengths = [part and part.shape[0] for part in (episode.prompt_routing, episode.routing)]
-            if lengths != [len(group.prompt.token_ids), len(episode.sequence()) - 1]:
-                raise ValueError(f"trainer.router_replay=true, but {group.prompt.slot} lacks the experts of its tokens")
+        if any(sum(map(len, sample.routing)) != len(sample) - 1 for sample in group.samples):
+            raise ValueError(f"trainer.router_replay=true, but {group.prompt.slot} lacks the experts of its tokens")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from forge.config.schema import SamplingConfig, TrainingConfig
+
 # Most rows reach `top_p` within their first few tokens, and sorting a whole vocabulary is slow.
 _FIRST_CANDIDATES, _GROWTH = 256, 16
 _SORTED_AT_ONCE = 1 << 24
@@ -52,3 +54,9 @@ class Truncation:
 
 
 UNTRUNCATED = Truncation()
+
+
+def distribution_of(config: TrainingConfig) -> tuple[float, Truncation]:
+    """The temperature and the truncation of a run's log-probs, which are its sampler's if it has one."""
+    sampling = config.online.policy.sampling_params if config.online else SamplingConfig()
+    return sampling.temperature, Truncation(sampling.top_k, sampling.top_p)

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 8192
 @torch.no_grad()
 def require_learnable_tokens(model: Any, world: World, spec: ModelSpec, groups: Sequence[Group]) -> None:
     """Refuse LoRA if the targets in any rank's `groups` hold such a token. All ranks call it together."""
-    own = {token for group in groups for episode in group.episodes for token in episode.token_ids}
+    own = {token for group in groups for sample in group.samples for token in sample.target_ids.tolist()}
     targets, head = set().union(*world.gather(own)), model.get_output_embeddings().weight
     untrained: list[str] = []
     for _, rows in gathered(model, world, {name: t for name, t in weights_of(model).items() if t is head}):

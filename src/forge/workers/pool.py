@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import cloudpickle
 import psutil
 
 from forge import clock
@@ -18,7 +19,7 @@ from forge.config import snapshot
 from forge.errors import InputError, RunError
 from forge.observability import metrics
 from forge.observability.metrics import Records
-from forge.workers.process import LENGTH, frame
+from forge.workers.process import LENGTH, frame, make
 
 _LOST = (asyncio.IncompleteReadError, ConnectionError)
 _QUICK_S = 0.001
@@ -41,7 +42,8 @@ class _Worker:
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
         self._call_ids, self._reply_ids = count(), count()
         try:
-            self.send(partial(snapshot.within, snapshot.current(), make_handler))
+            # By value, as it may hold classes of the running program; and unpickled only once the snapshot is in use.
+            self.send(partial(snapshot.within, snapshot.current(), partial(make, cloudpickle.dumps(make_handler))))
             reply = await self.receive()
         except _LOST:
             raise RunError("a worker ended while it imported your code; see its role's log") from None

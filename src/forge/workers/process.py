@@ -28,6 +28,10 @@ def frame(message: Any) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
+def make(pickled_function: bytes) -> Any:
+    return pickle.loads(pickled_function)()
+
+
 def awaited(result: Any) -> Any:
     """What a plain or an async function comes to. All calls share one event loop, so clients can be kept."""
     value = _runner().run(result) if inspect.iscoroutine(result) else result

@@ -28,7 +28,7 @@ def read_groups(folder: Path) -> Row:
 def _read_step(path: Path, step: int) -> Row:
     groups: list[Row] = []
     characters = episodes = 0
-    more = False
+    more, previous = False, None
     with suppress(FileNotFoundError), path.open("rb") as file:  # A roll-back may have just removed it.
         while not more and (line := file.readline(_MAX_LINE_BYTES)):
             more = file.tell() - len(line) > MAX_READ_BYTES or characters > MAX_CHARACTERS or episodes >= MAX_EPISODES
@@ -44,7 +44,12 @@ def _read_step(path: Path, step: int) -> Row:
             if not continues:
                 groups.append(_group(record))
                 characters += _size(groups[-1]["prompt"])
-            groups[-1]["episodes"].append(episode := _episode(record))
+            episode = _episode(record)
+            if continues and "episode" in record and record["episode"] == previous:  # A further sample of it.
+                groups[-1]["episodes"][-1]["tokens"] += episode["tokens"]
+                continue
+            previous = record.get("episode")
+            groups[-1]["episodes"].append(episode)
             characters, episodes = characters + _size(episode["turns"]), episodes + 1
     return {"step": step, "groups": groups, "more": more}
 

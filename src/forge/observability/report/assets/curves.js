@@ -1,15 +1,18 @@
 const REWARD = "reward/evaluate_response/avg_total_reward";
 const EVALUATION = "eval/avg_reward";
 const STEP_TIME = "main_perf/step/total_duration_avg_s";
-const LOSS = "rl_trainer/avg_sft_loss";
 const VALIDATION = "eval/avg_loss";
-const isSft = (run) => "rows_per_step" in run.settings;
-const SFT_CURVES = [
+const samplesEpisodes = (run) => "group_size" in run.settings;
+const METRICS = [...new Set(runs.flatMap((run) => [...run.curves.metrics.keys()]))];
+// An algorithm's own metrics are those under a prefix that is not one of Forge's.
+const OWN = METRICS.filter((name) => !/^(reward|eval|rl_trainer|policy|buffer|dataset|faults|weight_sync|checkpoint|moe|environment|dynamic_sampling|\w+_perf)\//.test(name));
+const LOSS = [...OWN, ...METRICS].find((name) => /^(rl_trainer\/avg_(?!grpo)\w*|\w+\/)loss$/.test(name)) ?? "rl_trainer/avg_loss";
+const DATA_CURVES = [
   ["Loss", LOSS],
   ["Validation loss", VALIDATION],
   ["Gradient norm", "rl_trainer/grad_norm"],
 ];
-const GRPO_CURVES = [
+const SAMPLING_CURVES = [
   ["Reward", REWARD],
   ["Held-out reward", EVALUATION],
   ["KL to the reference", "rl_trainer/kl"],
@@ -17,7 +20,11 @@ const GRPO_CURVES = [
   ["Response length, in tokens", "policy/generate/avg_tokens_generated"],
   ["KL from sampler to trainer", "rl_trainer/gen_kl_error"],
 ];
-const CURVES = [...(runs.every(isSft) ? [] : GRPO_CURVES), ...(runs.some(isSft) ? SFT_CURVES : [])];
+const CURVES = [
+  ...OWN.filter((name) => name !== LOSS && name.includes("/")).slice(0, 3).map((name) => [name, name]),
+  ...(runs.some(samplesEpisodes) ? SAMPLING_CURVES : []),
+  ...(runs.every(samplesEpisodes) ? [] : DATA_CURVES),
+];
 const MAX_MATCHES = 24;
 const DENSE = 60;
 const view = { smoothing: runs.some((run) => run.curves.steps.length > 200) ? 0.8 : 0, filter: "rl_trainer/" };

@@ -48,7 +48,7 @@ function drawGroup(group, trained) {
 
 function showGroups(run) {
   const steps = Object.entries(run.samples).flatMap(([kind, own]) => own.steps.map((step) => ({ ...step, trained: kind === "rollouts" })));
-  if (!steps.length) return section("groups", "Groups", [], html("div.card", note(isSft(run) ? "SFT samples no episodes." : "No episodes have been written yet.")));
+  if (!steps.length) return section("groups", "Groups", [], html("div.card", note(!samplesEpisodes(run) ? "This algorithm samples no episodes." : "No episodes have been written yet.")));
 
   const rewards = steps.flatMap((step) => step.groups.flatMap(rewardsOf));
   const [low, high] = [Math.min(0, ...rewards), Math.max(...rewards)];

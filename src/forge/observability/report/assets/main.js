@@ -35,7 +35,7 @@ function headlines(run) {
   const partial = run.curves.sampled || run.events_cut || !run.curves.metrics.size;
   return [
     ["Steps", `${whole(run.step)}${run.settings.steps ? ` of ${whole(Number(run.settings.steps))}` : ""}`],
-    ...(runs.every(isSft)
+    ...(!runs.some(samplesEpisodes)
       ? [["Loss, first to last", change(LOSS)], ["Validation, first to last", change(VALIDATION)]]
       : [["Reward, first to last", change(REWARD)], ["Held-out, first to last", change(EVALUATION)]]),
     ["Mean step", seconds === null ? "–" : duration(seconds)],

@@ -2,13 +2,11 @@
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import Generic
+from typing import Any
 
-from forge.config.algorithms import AnyConfig
-from forge.config.schema import Config
+from forge.config.schema import Config, TrainingConfig
 from forge.controller import Provisioner
 from forge.controller.agent import ProcessInfo
 from forge.controller.changes import Changes
@@ -17,10 +15,9 @@ from forge.observability import Reduce, Tracer, metrics, record_metric
 from forge.observability.console import Console
 from forge.observability.sinks import Sink
 from forge.observability.spans import SpanLog
-from forge.rl.advantages import with_batch_scale
-from forge.rl.idleness import truncation_advice
-from forge.rl.types import Batch, Group
-from forge.run import evaluation
+from forge.rl.types import Batch
+from forge.rl.zero_variance import truncation_advice
+from forge.run.evaluation import HeldOutAnswers, HeldOutLoss
 from forge.run.folder import RunFolder
 
 # Rounding in bfloat16 gives about 1e-3. A wrong weight has stopped the run before this, in its parity check.
@@ -29,16 +26,22 @@ MAX_ON_POLICY_KL = 0.02
 _COUNTED = {"restarted": "faults/count_restarts", "retried": "faults/count_retries"}
 
 
-class StepJournal(ABC, Generic[AnyConfig]):
-    """What every algorithm writes."""
-
+class RunLogger:
     def __init__(
-        self, config: AnyConfig, folder: RunFolder, console: Console, sinks: Sequence[Sink], provisioner: Provisioner
+        self,
+        config: TrainingConfig,
+        folder: RunFolder,
+        console: Console,
+        sinks: Sequence[Sink],
+        provisioner: Provisioner,
     ) -> None:
         self.step = -1
         """The last step that has its row. Row 0 is for the time before training."""
         self.progressed = time.monotonic()
-        self._config: AnyConfig = config
+        self.unwritten: dict[int, Batch] = {}
+        """The batches that have gone to the trainer and have no row yet."""
+        self._evaluations: dict[int, Any] = {}  # The first and the latest.
+        self._config = config
         self._folder = folder
         self._console = console
         self._sinks = sinks
@@ -56,6 +59,8 @@ class StepJournal(ABC, Generic[AnyConfig]):
         """Drop all that came after a checkpoint's step, or with 0 everything, and what processes have recorded."""
         self.show(await self._provisioner.collect_metrics())
         self.step = step or -1
+        self.unwritten.clear()
+        self._evaluations = {when: one for when, one in self._evaluations.items() if when <= self.step}
         self._folder.roll_back(self.step)
         for sink in self._sinks:
             sink.roll_back(self.step)
@@ -72,9 +77,18 @@ class StepJournal(ABC, Generic[AnyConfig]):
         self._folder.write_fault(self.step + 1, event)
         self.write_status()
 
+    def note_evaluation(self, step: int, evaluation: HeldOutAnswers | HeldOutLoss) -> None:
+        self._evaluations = {when: first for when, first in self._evaluations.items() if when == 0} | {step: evaluation}
+        if evaluation.groups:
+            self._folder.write_episodes("eval", step, evaluation.groups)
+        if step == 0:
+            self._console.say(f"before training: {evaluation.describe()}")
+
     async def write(self, batch: Batch) -> dict[str, float]:
         """Returns the step's row."""
-        if step := batch.step:
+        if (step := batch.step) and self._config.online:
+            await asyncio.to_thread(self._folder.write_episodes, "rollouts", step, batch.groups)
+        if step:
             self._tracer.stop()  # From one row to the next, with evaluation and the controller's own work.
         self._tracer.start()
         records = await self._provisioner.collect_metrics(step)
@@ -91,7 +105,17 @@ class StepJournal(ABC, Generic[AnyConfig]):
         self._changes.notify()
         if step:
             self._console.step(step, results)
+        if config := self._config.online:
+            self._warn_of_sampling(config, batch, results)
+        self.unwritten.pop(step, None)
         return results
+
+    def _warn_of_sampling(self, config: Config, batch: Batch, results: dict[str, float]) -> None:
+        if config.rewards and (advice := truncation_advice(batch, config)):
+            self._console.warn(f"a step had nothing to learn from, and {advice}")
+        on_policy = batch.step == 1 or config.max_policy_age == 0
+        if on_policy and results.get("rl_trainer/gen_kl_error", 0) > MAX_ON_POLICY_KL:
+            self._console.warn(rounding_warning(config, has_experts="moe/max_expert_load" in results))
 
     def write_status(self, state: str | None = None, error: str | None = None) -> None:
         if not state:  # A run that has ended shows the last processes that it had.
@@ -105,52 +129,9 @@ class StepJournal(ABC, Generic[AnyConfig]):
             self._console.warn(text)
 
     def summarise(self) -> None:
-        lines: list[str] = self._summary()
-        if lines:
-            self._console.say("\n".join(["", *lines]))
+        if last := self._evaluations.get(self.step):
+            self._console.say("\n".join(["", *last.summary(self._evaluations.get(0))]))
         self._console.say(f"Model saved to {self._folder.models.path.resolve()}", "bold")
-
-    @abstractmethod
-    def _summary(self) -> list[str]:
-        """What the held-out data shows of the finished run."""
-
-
-class Journal(StepJournal[Config]):
-    """GRPO's, which also has episodes."""
-
-    def __init__(
-        self, config: Config, folder: RunFolder, console: Console, sinks: Sequence[Sink], provisioner: Provisioner
-    ) -> None:
-        super().__init__(config, folder, console, sinks, provisioner)
-        self._evaluations: dict[int, list[Group]] = {}  # The first and the latest.
-
-    async def roll_back(self, step: int) -> None:
-        await super().roll_back(step)
-        self._evaluations = {when: groups for when, groups in self._evaluations.items() if when <= self.step}
-
-    def note_evaluation(self, step: int, groups: list[Group]) -> None:
-        self._evaluations = {when: first for when, first in self._evaluations.items() if when == 0} | {step: groups}
-        self._folder.write_evaluation(step, groups)
-        if step == 0:
-            self._console.say(f"before training: {evaluation.describe(groups)}")
-
-    async def write(self, batch: Batch) -> dict[str, float]:
-        if batch.step:
-            # A failing run writes its last steps from the ledger, whose groups lack their step's scale.
-            await asyncio.to_thread(self._folder.write_rollouts, with_batch_scale(batch, self._config.loss))
-        results = await super().write(batch)
-        if advice := truncation_advice(batch, self._config):
-            self._console.warn(f"a step had nothing to learn from, and {advice}")
-        on_policy = batch.step == 1 or self._config.max_policy_age == 0
-        if on_policy and results.get("rl_trainer/gen_kl_error", 0) > MAX_ON_POLICY_KL:
-            self._console.warn(rounding_warning(self._config, has_experts="moe/max_expert_load" in results))
-        return results
-
-    def _summary(self) -> list[str]:
-        if not (last := self._evaluations.get(self.step)):
-            return []
-        first = self._evaluations.get(0)
-        return evaluation.compare(first, last) if first else [f"After training: {evaluation.describe(last)}"]
 
 
 def rounding_warning(config: Config, has_experts: bool) -> str:

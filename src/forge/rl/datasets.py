@@ -1,0 +1,199 @@
+"""What an algorithm trains on: prompts to sample from, or sequences as they are. The dataset actor holds one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from forge.config import snapshot
+from forge.config.keys import given
+from forge.config.model import ModelSpec, read_model_config
+from forge.config.schema import Config, DatasetConfig, OfflineConfig
+from forge.data.columns import PARTS_OF_A_PROMPT
+from forge.data.conversations import read_conversations
+from forge.data.masking import Example
+from forge.data.preferences import check_pairs, read_pairs
+from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
+from forge.data.rows import HEAD_ROWS, Row, eval_source, survey
+from forge.data.sources import data_files
+from forge.data.tokenizer import load_tokenizer
+from forge.data.turns import describe_tools
+from forge.environments.loading import UserCode
+from forge.errors import InputError
+from forge.observability import Reduce, record_metric
+from forge.rewards.calling import RewardFunction
+from forge.rewards.loading import configured_rewards
+from forge.rl.types import Batch, Episode, Group, Prompt, Sample, Slot
+from forge.rl.zero_variance import position_of
+
+_NO_ROW = Row("", None, {}, "")
+_TOKENISED_ROWS = 256
+
+
+class Dataset:
+    """What a step gets depends only on the seed and the step, so there is no cursor to save."""
+
+    def __init__(self, config: Any, spec: ModelSpec) -> None:
+        self._config, self._spec = config, spec
+        self._tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
+        self._vocabulary = read_model_config(spec.folder).get("vocab_size")
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        """Refuse what shows without a tokenizer. Under a launcher all rows are read, to spare a wait in a queue."""
+
+    @classmethod
+    def check_tokens(cls, config: Any, spec: ModelSpec) -> None:
+        """Before a wait in a queue, refuse what tokenising the first rows shows."""
+
+    def load(self) -> int:
+        """Read the data, and return the number of rows in an epoch."""
+        rows = self._load()
+        snapshot.current().data.require_same(self._config.dataset.path, data_files(self._config.dataset))
+        return rows
+
+    def _load(self) -> int:
+        raise NotImplementedError
+
+
+class Prompts(Dataset):
+    """Prompts for the policy."""
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        unsettled = replace(config, max_res_tokens=given(config.max_res_tokens, 1 << 62))
+        readers: list[RewardFunction | UserCode] = [*map(RewardFunction, configured_rewards(unsettled))]
+        readers.append(UserCode(config.environment))
+        # A rollout gets the whole row.
+        unread = [name for name in PARTS_OF_A_PROMPT if not (config.rollout or any(r.takes(name) for r in readers))]
+        for source in _sources(config):
+            found = survey(source, whole=config.provisioner.launcher != "local", unread=unread)
+            for reader in readers:
+                try:
+                    reader.check(*found)
+                except InputError:  # Only later rows may have the column.
+                    reader.check(*(found := survey(source, whole=True)))
+
+    def _load(self) -> int:
+        config, tokenizer, variables = self._config, self._tokenizer, self._config.chat_template_kwargs
+        tools = describe_tools(tokenizer, config.environment, variables)
+        settings = (config.max_req_tokens, config.seed, self._vocabulary, tools, variables)
+        self._train = PromptSet(config.dataset, tokenizer, *settings)
+        encode = prompt_encoder(config, tokenizer, tools)
+        self._held_out = read_held_out(config, encode, self._spec.max_tokens, self._vocabulary)
+        return len(self._train)
+
+    def prompt(self, slot: Slot, attempt: int = 0) -> Prompt:
+        position = position_of(slot, attempt, self._config, self._train.span)
+        prompt = Prompt(slot, *self._train.at(position), attempt=attempt)
+        with prompt.metric_scope():
+            _record(1, len(prompt.token_ids), position // len(self._train))
+        return prompt
+
+    def held_out(self, step: int) -> list[Prompt]:
+        return [Prompt(Slot(step, index), *item, held_out=True) for index, item in enumerate(self._held_out)]
+
+
+class Sequences(Dataset):
+    """Rows that are tokenised at load. A subclass says how they are read, and which sequences make a group."""
+
+    def rows(self, source: DatasetConfig, limit: int | None) -> Any:
+        """The source's first `limit` usable rows, or all, as `PreparedRows`."""
+        raise NotImplementedError
+
+    def groups(self, row: list[Example]) -> list[list[Example]]:
+        raise NotImplementedError
+
+    @classmethod
+    def check_tokens(cls, config: OfflineConfig, spec: ModelSpec) -> None:
+        for source in _sources(config):
+            cls(config, spec).rows(source, _TOKENISED_ROWS)
+
+    def _load(self) -> int:
+        from forge.data.prepared import is_prepared  # The controller imports this module, and does without pyarrow.
+
+        # The smaller goes first, so that a mistake in it shows at once.
+        if source := eval_source(self._config):
+            rows = self.rows(source, count := given(self._config.eval.max_prompts, None))
+            self._held_out = [rows[index] for index in range(len(rows))[:count]]
+        self._train = self.rows(self._config.dataset, None)
+        self._maps_users_file = is_prepared(self._config.dataset.path)
+        return len(self._train)
+
+    def batch(self, step: int) -> Batch:
+        from forge.data.examples import rows_of_step
+
+        if self._maps_users_file:
+            snapshot.current().data.require_unchanged(self._config.dataset.path, is_open=True)
+        indices = rows_of_step(step, len(self._train), self._config)
+        groups = self._as_groups([self._train[index] for index in indices], step, held_out=False)
+        samples = [sample for group in groups for sample in group.samples]
+        with groups[0].prompt.metric_scope():
+            _record(len(samples), sum(map(len, samples)) / len(samples), (step * len(indices) - 1) // len(self._train))
+            record_metric("dataset/sample/count_target_tokens", sum(one.targets for one in samples), Reduce.SUM)
+        return Batch(step, groups)
+
+    def held_out(self, step: int) -> tuple[Group, ...]:
+        return self._as_groups(self._held_out, step, held_out=True)
+
+    def _as_groups(self, rows: Sequence[list[Example]], step: int, held_out: bool) -> tuple[Group, ...]:
+        return tuple(
+            Group(
+                Prompt(Slot(step, index), _NO_ROW, (), held_out),
+                tuple(Episode((Sample(one.token_ids, one.loss_mask),)) for one in examples),
+            )
+            for index, examples in enumerate(group for row in rows for group in self.groups(row))
+        )
+
+
+class Conversations(Sequences):
+    """Chats whose answers are the targets. Each sequence is a group of one episode."""
+
+    @classmethod
+    def check(cls, config: OfflineConfig) -> None:
+        from forge.data.prepared import is_prepared
+
+        for source in _sources(config):
+            for _ in () if is_prepared(source.path) else islice(read_conversations(source), _checked_rows(config)):
+                pass
+
+    def rows(self, source: DatasetConfig, limit: int | None) -> Any:
+        from forge.data.examples import load_rows
+
+        return load_rows(source, self._config, self._tokenizer, self._vocabulary, limit)
+
+    def groups(self, row: list[Example]) -> list[list[Example]]:
+        return [[example] for example in row]
+
+
+class Preferences(Sequences):
+    """Pairs of answers. Each is a group of two episodes: the chosen, and then the rejected."""
+
+    @classmethod
+    def check(cls, config: OfflineConfig) -> None:
+        for source in _sources(config):
+            check_pairs(source, _checked_rows(config))
+
+    def rows(self, source: DatasetConfig, limit: int | None) -> Any:
+        from forge.data.examples import cached_rows
+
+        config = self._config
+        pairs = read_pairs(source, self._tokenizer, config.max_sequence_tokens, config.chat_template_kwargs, limit)
+        return cached_rows(pairs, source, config, self._tokenizer, self._vocabulary)
+
+    def groups(self, row: list[Example]) -> list[list[Example]]:
+        return [row]
+
+
+def _sources(config: Config | OfflineConfig) -> Iterator[DatasetConfig]:
+    return filter(None, (config.dataset, eval_source(config)))
+
+
+def _checked_rows(config: OfflineConfig) -> int | None:
+    return HEAD_ROWS if config.provisioner.launcher == "local" else None
+
+
+def _record(samples: int, length: float, epoch: int) -> None:
+    record_metric("dataset/sample/count_samples_generated", samples, Reduce.SUM)
+    record_metric("dataset/sample/avg_sample_len", length)
+    record_metric("dataset/sample/current_epoch", epoch, Reduce.MAX)

@@ -1,0 +1,95 @@
+"""The `Sampler` that a rollout is given, and the rollout of a single turn."""
+
+import operator
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from forge.config.schema import Config
+from forge.data.rows import Row
+from forge.data.templating import tool_name
+from forge.errors import InputError
+from forge.generation.engine import derive_seed
+from forge.observability import Reduce, Tracer, record_metric
+from forge.rl.types import Completion, Episode, ModelInput, Prompt, Sampler
+
+
+@dataclass(frozen=True)
+class SamplerCall:
+    """One call of a sampler. The policy adds the config's sampling settings."""
+
+    prompt: tuple[int, ...] | Row
+    samples: int
+    max_tokens: int
+    seed: int
+    greedy: bool
+    stop: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    """The names of the row's own tools. Without any, the run's are on offer."""
+
+
+class PolicySampler:
+    def __init__(
+        self,
+        prompt: Prompt,
+        config: Config,
+        max_tokens: int,
+        policy: Any,
+        generate: Callable[[SamplerCall], Awaitable[list[Completion]]],
+    ) -> None:
+        """`policy` is the service, which `generate` calls now or together with other rollouts' calls."""
+        retry = [prompt.attempt] if prompt.attempt else []
+        self.prompt_ids, self.max_tokens = prompt.token_ids, max_tokens
+        self.group_size = 1 if prompt.held_out else config.group_size
+        self.seed = derive_seed(config.seed, prompt.slot.step, prompt.slot.index, *retry)
+        self._prompt, self._config, self._policy, self._generate = prompt, config, policy, generate
+        self._calls = 0
+
+    async def __call__(self, prompt: ModelInput, *, n: int = 1, **overrides: Any) -> list[Completion]:
+        if unknown := overrides.keys() - {"max_tokens", "stop", "seed"}:
+            raise InputError(
+                f"a sampler takes max_tokens, stop and seed, and not {min(unknown)}. The trainer follows "
+                "policy.sampling_params, so another distribution would make the gradient wrong"
+            )
+        max_tokens, stop = overrides.get("max_tokens", self._config.max_res_tokens), overrides.get("stop") or ()
+        if n < 1 or max_tokens < 1 or not len(prompt):
+            raise InputError(f"a sampler needs a prompt, and n={n} and max_tokens={max_tokens} above 0")
+        seed = overrides.get("seed", derive_seed(self.seed, self._calls) if self._calls else self.seed)
+        self._calls += 1
+        stops, tools = (stop,) if isinstance(stop, str) else tuple(stop), map(tool_name, self._prompt.row.tools or ())
+        call = SamplerCall(self._input(prompt), n, max_tokens, seed, self._prompt.held_out, stops, tuple(tools))
+        with Tracer("policy_perf/generate"):
+            return await self._generate(call)
+
+    def _input(self, prompt: Any) -> tuple[int, ...] | Row:
+        if prompt is self.prompt_ids or prompt is self._prompt.row.prompt:
+            return self.prompt_ids
+        if isinstance(prompt, str) or isinstance(prompt[0], dict):
+            return replace(self._prompt.row, prompt=prompt, columns={})
+        return tuple(prompt.tolist() if isinstance(prompt, np.ndarray) else map(operator.index, prompt))
+
+    async def extend(self, completion: Completion, messages: list[dict[str, Any]]) -> tuple[int, ...]:
+        if not messages:
+            raise InputError("a sampler needs at least one message to extend a completion with")
+        row = self._prompt.row
+        said = await self._policy.between_turns.route(
+            completion.token_ids, messages, row.tools, row.chat_template_kwargs
+        )
+        return (*completion.sample.token_ids.tolist(), *said)
+
+    async def encode(self, text: str) -> tuple[int, ...]:
+        return await self._policy.encode.route(text)
+
+
+async def single_turn(row: Row, sampler: Sampler) -> list[Episode]:
+    return [Episode.of([completion]) for completion in await sampler(row.prompt, n=sampler.group_size)]
+
+
+def record_episodes(episodes: Sequence[Episode]) -> None:
+    count, tokens = len(episodes), sum(episode.targets for episode in episodes)
+    record_metric("policy/generate/count_requests", 1, Reduce.SUM)
+    record_metric("policy/generate/avg_tokens_generated", tokens / count, count=count)
+    record_metric("policy/generate/sum_tokens_generated", tokens, Reduce.SUM)
+    record_metric("policy/generate/truncated_fraction", sum(one.truncated for one in episodes) / count, count=count)

@@ -1,0 +1,138 @@
+"""Where a run's batches come from: the data set, or the replay buffer, whose slots are admitted here."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from forge.config.schema import Config
+from forge.controller.changes import Changes
+from forge.controller.replica import Replica, ReplicaFailure
+from forge.rl.types import Batch, Group, Slot
+
+
+class Batches:
+    """Batches from the data set, which can give any step's again."""
+
+    def __init__(self, roles: Mapping[str, Any]) -> None:
+        """`roles` is filled as they start."""
+        self.taken = 0
+        """The last step whose batch has gone to the algorithm."""
+        self.closed = False
+        """No more batches go out, as the run is stopping."""
+        self._roles = roles
+        self._changes = Changes()
+
+    async def take(self, step: int) -> Batch:
+        """Wait for the step's batch. It never comes once the run is stopping."""
+        batch = await self._fetch(step)
+        if self.closed:
+            await asyncio.Future()
+        self.taken = step
+        self._changes.notify()
+        return batch
+
+    async def _fetch(self, step: int) -> Batch:
+        return await self._roles["dataset"].batch.call_one(step)
+
+    async def reset(self, step: int, groups: Sequence[Group]) -> None:
+        """Go back to just after `step`, whose checkpoint kept `groups`."""
+        self.taken = step
+
+    async def after(self, step: int) -> list[Group]:
+        """The work on later steps, which a checkpoint keeps."""
+        return []
+
+    def advance(self, version: int) -> None:
+        """The step that made `version` is finished."""
+
+    def lacking(self) -> str:
+        """What the next batch waits for, as the end of a message."""
+        return ""
+
+
+class ReplayBuffer(Batches):
+    """The controller's end of the buffer. It knows which slots are filled, and holds no group.
+
+    Staleness is bounded before any work is done, so that nothing is generated only to be thrown away.
+    """
+
+    def __init__(self, roles: Mapping[str, Any], config: Config) -> None:
+        super().__init__(roles)
+        self._config = config
+        self._begin(0, ())
+
+    def _begin(self, step: int, groups: Sequence[Group]) -> None:
+        self.taken = step
+        self._version: int | None = None
+        self._admitted = step
+        self._in_flight: Counter[int] = Counter()
+        self._lost: set[int] = set()
+        """The steps of which a buffer that has died held groups."""
+        self._filled: defaultdict[int, set[int]] = defaultdict(set)
+        for group in groups:
+            self._filled[group.prompt.slot.step].add(group.prompt.slot.index)
+
+    async def reset(self, step: int, groups: Sequence[Group]) -> None:
+        await self._roles["replay_buffer"].restore.call_one(groups)
+        self._begin(step, groups)
+
+    async def note_restart(self, replica: Replica) -> None:
+        self._lost |= {step for step, indices in self._filled.items() if indices}
+        self._changes.notify()
+
+    def advance(self, version: int) -> None:
+        """Every replica of the policy now holds `version`."""
+        self._version = version
+        self._filled.pop(version, None)
+        self._changes.notify()
+
+    async def slots(self) -> AsyncIterator[Slot]:
+        """Each empty slot, once the policy is fresh enough to fill it. A step that lost groups comes again, whole."""
+        while self.taken < self._config.steps:
+            await self._changes.until(lambda: self._due() or self.taken == self._config.steps)
+            if (step := self._due()) in self._lost:
+                self._lost.remove(step)
+                self._filled.pop(step)
+                await self._roles["replay_buffer"].discard.call_one(step)
+            if step:
+                self._admitted = max(self._admitted, step)
+                empty = self._empty(step)
+                self._in_flight[step] = len(empty)
+                for index in empty:
+                    yield Slot(step, index)
+
+    def _due(self) -> int:
+        """The step to admit now, or 0. Step n trains version n - 1."""
+        lost = (
+            step for step in sorted(self._lost) if self.taken < step <= self._admitted and not self._in_flight[step]
+        )
+        is_fresh = self._version is not None and self._admitted - self._version <= self._config.max_policy_age
+        return next(lost, self._admitted + 1 if is_fresh and self._admitted < self._config.steps else 0)
+
+    def _empty(self, step: int) -> list[int]:
+        return [index for index in range(self._config.prompts_per_step) if index not in self._filled[step]]
+
+    async def add(self, group: Group) -> None:
+        slot = group.prompt.slot
+        if slot.step <= self.taken or slot.index in self._filled[slot.step]:
+            raise ValueError(f"{slot} was filled twice")
+        await self._roles["replay_buffer"].add.call_one(group)
+        self._filled[slot.step].add(slot.index)
+        self._in_flight[slot.step] -= 1
+        if not self._in_flight[slot.step]:
+            del self._in_flight[slot.step]
+            self._changes.notify()
+
+    async def _fetch(self, step: int) -> Batch:
+        return await self._roles["replay_buffer"].take.call_one(step)
+
+    async def after(self, step: int) -> list[Group]:
+        with suppress(ReplicaFailure):  # The groups have then gone with it, and a resumed run samples them again.
+            return (await self._roles["replay_buffer"].crew.choose().call("after", step))[0]
+        return []
+
+    def lacking(self) -> str:
+        empty = ", ".join(map(str, self._empty(step := self.taken + 1)[:8]))
+        return empty and f". The trainer waits for the buffer, which lacks group {empty} of step {step}"
