@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 import forge
+from apps.grpo.main import ALGORITHM
 from forge.cli import main
 from forge.config.keys import validate
 from forge.config.schema import ProvisionerConfig
@@ -286,7 +287,7 @@ def test_the_authority_is_made_once_and_only_its_owner_may_read_it(tmp_path):
 def test_a_wrong_cluster_is_refused_before_any_host_is_asked(overrides, message):
     with pytest.raises(InputError, match=message):
         validate(config := tiny.config("provisioner.launcher=attach", "provisioner.workers.policy=[a]", *overrides))
-        preflight(config)
+        preflight(config, ALGORITHM)
 
 
 def test_a_package_adds_a_launcher_by_entry_point(tmp_path, monkeypatch):
@@ -300,4 +301,6 @@ def test_a_package_adds_a_launcher_by_entry_point(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(LookupError, match=r"north has no room for \{'trainer': 3\}"):
-        preflight(tiny.config("provisioner={launcher: cloudy, options: {region: north}}", "actors.trainer.hosts=3"))
+        preflight(
+            tiny.config("provisioner={launcher: cloudy, options: {region: north}}", "actors.trainer.hosts=3"), ALGORITHM
+        )

@@ -22,7 +22,7 @@ async def trainer_actor(config, ranks):
     async with Provisioner() as provisioner, asyncio.timeout(300):
         spec = ModelSpec(config.model, config.model, max_tokens=64)
         options = TrainerActor.options(role="trainer", procs=ranks)
-        yield await options.as_actor(config, spec, ChannelSpec("shared_memory")), provisioner
+        yield await options.as_actor(config, spec, channel=ChannelSpec("shared_memory")), provisioner
 
 
 def listing(run):

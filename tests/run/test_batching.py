@@ -1,8 +1,10 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
-from forge.run.batching import Batcher
+from forge.rl import Slot
+from forge.run.batching import Batcher, LockstepBatcher
 from tests import tiny
 
 
@@ -20,3 +22,31 @@ def test_a_free_replica_takes_the_earliest_groups_that_wait_and_each_caller_gets
         return await asyncio.gather(*(batcher(tiny.group(1, [1], seed)) for seed in reversed(range(6))))
 
     assert [group.episodes[0].reward for group in asyncio.run(main())] == [5, 4, 3, 2, 1, 0] and calls == expected
+
+
+def test_a_round_in_lockstep_is_one_call_in_slot_order_once_every_active_slot_is_in_it():
+    rounds = []
+
+    async def generate(calls):
+        rounds.append(calls)
+        return calls
+
+    async def roll_out(batcher, index, delay, turns):
+        answers = []
+        for turn in range(turns):
+            await asyncio.sleep(delay)
+            answers += await asyncio.gather(*(batcher.join(Slot(1, index), f"{index}{turn}{n}") for n in "ab"))
+        batcher.leave(Slot(1, index))
+        return answers
+
+    async def main():
+        policy = SimpleNamespace(generate_together=SimpleNamespace(route=generate), crew=SimpleNamespace(serving=[0]))
+        batcher = LockstepBatcher(policy)
+        batcher.active |= {Slot(1, index) for index in range(3)}
+        given_up = asyncio.ensure_future(batcher.join(Slot(1, 0), "cancelled"))
+        await asyncio.sleep(0)
+        given_up.cancel()
+        return await asyncio.gather(*(roll_out(batcher, *one) for one in [(2, 0.001, 2), (0, 0.02, 2), (1, 0.01, 1)]))
+
+    assert asyncio.run(main()) == [["20a", "20b", "21a", "21b"], ["00a", "00b", "01a", "01b"], ["10a", "10b"]]
+    assert rounds == [["00a", "00b", "10a", "10b", "20a", "20b"], ["01a", "01b", "21a", "21b"]]

@@ -6,16 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import asdict, fields, is_dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 from uuid import UUID
 
+import numpy as np
 import pytest
-from forge.rl.routing import Routing
 from monarch.actor import ActorError
 
 from forge.cli import main
@@ -24,7 +25,7 @@ from forge.controller.replica import ReplicaFailure
 from forge.data.rows import Row
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.rl.types import Batch, Group
+from forge.rl.types import Batch, Group, Sample
 from forge.run.checkpoint_groups import dump_group, load_group
 from forge.run.checkpoints import Checkpoints
 from forge.run.inputs import InputDigests
@@ -32,7 +33,10 @@ from forge.training import checkpoint_format as disk
 from tests import tiny
 from tests.run.saving import listing, trainer_actor
 
-GROUPS = list(tiny.groups())
+GROUPS = [
+    group.with_values("mine", [np.arange(one.targets * 2).reshape(-1, 2) / 3 for one in group.samples])
+    for group in tiny.groups()
+]
 BROKEN = (tiny.group(3, [2, 2]).with_each("advantage", [float("nan"), 1.0]),)
 CELLS = {
     "image": {"bytes": b"\0\xff", "path": None},
@@ -43,9 +47,11 @@ CELLS = {
 
 
 def test_a_group_survives_json_with_its_routing_held_once():
-    shared = Routing(bytes(range(256)), "uint8", (4, 32, 2))
-    group = tiny.group(4, [2, 3]).with_each("prompt_routing", [shared] * 2).with_each("reward", [None, -float("inf")])
-    group = group.with_each("routing", [Routing(b"\0\1", "int16", (1, 1, 1)), None])
+    shared, group = np.arange(256, dtype=np.uint8).reshape(4, 32, 2), tiny.group(4, [2, 3])
+    samples = [
+        (replace(one, routing=(shared, np.full((one.targets - 1, 32, 2), 300, np.uint16))),) for one in group.samples
+    ]
+    group = group.with_each("samples", samples).with_each("reward", [None, -float("inf")])
     group = group.with_each("response", ["a\n\u2028\ud800é", ""])
     row = Row([{"role": "user", "content": "é"}], {"any": [1, None]}, CELLS, "file:3")
     metrics.record_metric("a", 0.1, metrics.Reduce.STD)
@@ -56,7 +62,7 @@ def test_a_group_survives_json_with_its_routing_held_once():
     loaded = load_group(line.encode())
     assert loaded == group and repr(loaded.prompt.row) == repr(row)
     assert loaded.prompt.metrics == group.prompt.metrics and loaded.prompt.metrics.results() == {"a": 0}
-    assert loaded.episodes[0].prompt_routing is loaded.episodes[1].prompt_routing and "\n" not in line
+    assert loaded.samples[0].routing[0] is loaded.samples[1].routing[0] and "\n" not in line
 
 
 def example(kind):
@@ -70,6 +76,8 @@ def example(kind):
         return {example(arguments[0]): example(arguments[1])}
     if origin in (tuple, list, frozenset):
         return origin(example(argument) for argument in arguments if argument is not ...)
+    if kind is Sample:
+        return replace(GROUPS[0].samples[0], routing=(np.ones((15, 2, 2), np.uint8),))
     if is_dataclass(kind):
         return kind(**{name: example(own) for name, own in get_type_hints(kind).items()})
     if isinstance(kind, type) and issubclass(kind, Enum):
@@ -79,10 +87,31 @@ def example(kind):
 
 def test_every_field_of_a_group_comes_back_or_the_group_is_refused():
     group = example(Group)
-    assert asdict(load_group(dump_group(group))) == asdict(group)
+    loaded = load_group(dump_group(group))
+    assert loaded == group and asdict(loaded.prompt) == asdict(group.prompt)
+    assert [one.name for one in fields(Sample)] == ["token_ids", "loss_mask", "values", "routing"]
     odd = replace(group.prompt.row, columns={"odd": object()})
     with pytest.raises(TypeError, match="the type object cannot be stored"):
         dump_group(replace(group, prompt=replace(group.prompt, row=odd)))
+
+
+def test_a_group_of_format_1_is_read_as_samples():
+    """The line is as release 0.1 wrote it, of an episode with two turns and router replay."""
+    group = load_group((Path(__file__).with_name("samples") / "group_format_1.json").read_bytes())
+    (episode,), (sample,) = group.episodes, group.samples
+    assert sample.token_ids.tolist() == [1, 5, 10, 11, 20, 21, 12] and sample.loss_mask.tolist() == [
+        0,
+        0,
+        1,
+        1,
+        0,
+        0,
+        1,
+    ]
+    values = {name: own.tolist() for name, own in sample.values.items()}
+    assert values == {"logprobs": [-0.5, -1, -2], "policy_versions": [2, 2, 3], "ref_logprobs": [-0.25, -3, -4]}
+    assert np.concatenate(sample.routing).flatten().tolist() == [*range(12)]
+    assert (episode.reward, episode.advantage, episode.response, group.prompt.slot.step) == (1.5, -0.75, "hi", 4)
 
 
 def test_a_field_that_a_group_lacks_takes_its_default():
@@ -262,7 +291,7 @@ async def a_damaged_checkpoint_is_set_aside_for_the_one_before(bench):
     for aside in bench.root.glob("step_4.damaged*"):
         shutil.rmtree(aside)
 
-    (newest / disk.MANIFEST).write_text('{"format_version": 2}')
+    (newest / disk.MANIFEST).write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="has format 2, and this Forge reads up to 1"):
         await bench.checkpoints.restore()
     shutil.copy(whole / disk.MANIFEST, newest)

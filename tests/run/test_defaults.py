@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from apps.grpo.main import ALGORITHM
 from forge.errors import InputError
 from forge.run.forecast import forecast
 from forge.run.preflight import preflight
@@ -24,7 +25,7 @@ def rows(path, *words):
 
 def lengths(model, data, *overrides):
     three_keys = (f"model={model}", f"dataset.path={data}", f"rewards=[{SAMPLE_REWARDS}:constant]")
-    plan = preflight(tiny.config(*three_keys, "max_req_tokens=auto", "max_res_tokens=auto", *overrides))
+    plan = preflight(tiny.config(*three_keys, "max_req_tokens=auto", "max_res_tokens=auto", *overrides), ALGORITHM)
     return plan.asked.max_req_tokens, plan.asked.max_res_tokens, plan.model.max_tokens
 
 

@@ -8,15 +8,17 @@ from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from forge.config import data_version
+from forge.config.keys import keys_with
 from forge.config.loading import load_config
+from forge.config.schema import Config
 from forge.config.stored import stored as stored_config
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.rl.types import Batch
-from forge.run import model_folder, resume
+from forge.run import model_folder
 from forge.run.folder import RunFolder
 from forge.training import checkpoint_format as disk
 from tests import tiny
@@ -58,7 +60,7 @@ def model(folder, text, **files):
 def earlier_run(*overrides, step=2, saved=True, stored=None, **inputs):
     with claimed(*overrides, **inputs) as folder:
         for done in range(1, step + 1):
-            folder.write_rollouts(Batch(done, tiny.groups()))
+            folder.write_episodes("rollouts", done, tiny.groups())
         if saved:
             (path := folder.path / f"checkpoints/step_{step}").mkdir(parents=True)
             (path / disk.INDEX).touch()
@@ -95,9 +97,16 @@ def test_only_keys_that_may_change_do(saved):
     assert not metrics.drain().notices
 
 
+def test_the_learning_rate_may_change_and_that_is_said():
+    earlier_run()
+    claim("trainer.optimizer.lr=1e-5", "trainer.optimizer.warmup_steps=2")
+    assert metrics.drain().notices == ["the run goes on with trainer.optimizer.lr=1e-05, in place of 1e-06"]
+    refused("trainer.optimizer.weight_decay was 0.0", "trainer.optimizer.weight_decay=0.1")
+
+
 def test_the_docs_list_the_keys_that_may_change_and_all_exist():
     docs = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
-    for key in resume.MAY_CHANGE:
+    for key in keys_with(Config, "may_change"):
         *sections, name = key.split(".")
         assert f"`{key}`" in docs and name in reduce(dict.get, sections, asdict(config()))
 
@@ -118,7 +127,7 @@ def test_editing_the_folders_own_config_hides_no_change():
 
 def test_a_run_that_trained_nothing_gives_way_to_any_config():
     with claimed() as folder:
-        folder.write_evaluation(0, tiny.groups())
+        folder.write_episodes("eval", 0, tiny.groups())
     assert not claim("seed=1", "model=other").finished
 
 
@@ -160,31 +169,32 @@ def test_a_change_of_code_or_data_needs_the_value_that_fits_it(step, saved):
 
 def test_a_program_of_ones_own_is_code_and_may_hold_the_value_that_accepts_its_change():
     (program := Path("train.py").absolute()).write_text("x = 1")
-    earlier_run(program=program)
+    earlier_run(programs=[program])
     program.write_text("arguments = ['accept_changes=change-000000000000']")
-    accepted = accepting(refused("train.py has changed", program=program))
+    accepted = accepting(refused("train.py has changed", programs=[program]))
     program.write_text(f"arguments = ['{accepted}']")
-    assert not claim(accepted, program=program).finished
+    assert not claim(accepted, programs=[program]).finished
 
 
-def test_an_upgrade_of_forges_own_program_is_no_change():
+def test_an_upgrade_of_forges_own_program_is_no_change(monkeypatch):
+    monkeypatch.setattr("apps.__path__", [str(Path("apps").absolute())])
     (program := Path("apps/grpo/main.py").absolute()).parent.mkdir(parents=True)
     program.write_text("x = 1")
-    earlier_run(program=program)
+    earlier_run(programs=[program])
     program.write_text("x = 2")
-    assert not claim(program=program).finished
+    assert not claim(programs=[program]).finished
 
 
 def test_the_reference_may_not_move_unseen():
     (weights := Path("start/model.safetensors")).parent.mkdir()
     weights.write_bytes(b"first")
-    earlier_run(reference="start")
-    digests = claim(reference="start").digests
+    earlier_run(frozen=["start"])
+    digests = claim(frozen=["start"]).digests
     digests.require_same_reference()
     weights.write_bytes(b"other")
     with pytest.raises(InputError, match="the weights in start have changed during the run"):
         digests.require_same_reference()
-    claim(accepting(refused("reference model's weights in start have changed", reference="start")), reference="start")
+    claim(accepting(refused("reference model's weights in start have changed", frozen=["start"])), frozen=["start"])
 
 
 def test_the_models_config_tokenizer_and_template_may_not_change_unseen():
@@ -305,7 +315,7 @@ def test_fewer_steps_than_a_checkpoint_has_and_a_newer_format_are_refused():
     earlier_run()
     refused("has already reached step 2", "steps=1")
     assert not claim("steps=2").finished
-    Path("run/checkpoints/step_2/manifest.json").write_text('{"format_version": 2}')
+    Path("run/checkpoints/step_2/manifest.json").write_text('{"format_version": 3}')
     refused("upgrade Forge")
 
 
@@ -326,20 +336,24 @@ def test_a_checkpoint_alone_is_enough_to_go_on():
 
 def test_episodes_read_back_with_any_text_and_every_digit():
     group = tiny.groups()[0]
-    odd = replace(group.episodes[0], token_ids=(5, 6), logprobs=(-1 / 3, -1e-45), policy_versions=(0, 1))
-    odd = replace(odd, response='"}\n\u2028\ud800é')
+    odd = tiny.episode(group.prompt.token_ids, (5, 6), (-1 / 3, -1e-45), (0, 1), response='"}\n\u2028\ud800é')
     with claimed() as folder:
-        folder.write_rollouts(Batch(1, (replace(group, episodes=(odd, odd)),)))
+        folder.write_episodes("rollouts", 1, [replace(group, episodes=(odd, odd))])
     first, second = map(json.loads, Path("run/rollouts/step_000001.jsonl").read_text().splitlines())
-    assert first == second and first["response"] == odd.response and first["prompt_ids"] == [*group.prompt.token_ids]
-    assert (first["token_ids"], first["logprobs"], first["policy_versions"]) == ([5, 6], [-1 / 3, -1e-45], [0, 1])
+    assert (
+        first | {"episode": 1} == second
+        and first["response"] == odd.response
+        and first["prompt_ids"] == [*group.prompt.token_ids]
+    )
+    assert (first["token_ids"], first["policy_versions"]) == ([5, 6], [0, 1])
+    assert np.array_equal(np.float32(first["logprobs"]), np.float32([-1 / 3, -1e-45]))
 
 
 def test_later_episodes_and_partial_files_are_dropped():
     earlier_run(step=3)
     with claimed() as folder:
         for step in (0, 2, 1_000_000):
-            folder.write_evaluation(step, tiny.groups())
+            folder.write_episodes("eval", step, tiny.groups())
         model(folder, "half")
     Path("run/eval/.step_000004.jsonl.partial").touch()
     Path("run/eval/step_7.jsonl").touch()  # The user's own.
@@ -406,7 +420,7 @@ def test_a_renamed_folder_is_followed_and_its_old_name_left_alone():
         Path("run").rename("renamed")
         earlier_run(step=4)
         before = contents()
-        folder.write_rollouts(Batch(9, tiny.groups()))
+        folder.write_episodes("rollouts", 9, tiny.groups())
         folder.models.publish(model(folder, "first"))
         folder.write_status("finished", 9, [])
         folder.roll_back(0)

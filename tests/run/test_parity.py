@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from forge.rl.types import Episode, Group
+from forge.rl import PolicyObjective
+from forge.rl.types import Group
 from forge.run.parity import limit_of
 from forge.training.parity import measure
 from forge.training.trainer import Trainer
@@ -55,6 +56,11 @@ def test_a_policy_that_is_sure_of_all_tokens_but_one_passes_in_bfloat16(model_fo
         model.bfloat16().float().save_pretrained(tmp_path)
         prompts = [tiny.group(8, [], seed).prompt for seed in range(24)]
         exact = [plain.logprobs(model, prompt.token_ids, tuple(phrase)).tolist() for prompt in prompts]
-    groups = [Group(p, (Episode(tuple(phrase), tuple(one), (0,) * 24),)) for p, one in zip(prompts, exact, strict=True)]
-    trainer = Trainer(tiny.config(), tiny.spec(str(tmp_path), "bfloat16"), World(0, 1, torch.device("cpu")))
+    groups = [Group(p, (tiny.episode(p.token_ids, phrase, one),)) for p, one in zip(prompts, exact, strict=True)]
+    trainer = Trainer(
+        tiny.config(),
+        tiny.spec(str(tmp_path), "bfloat16"),
+        World(0, 1, torch.device("cpu")),
+        PolicyObjective(tiny.config()),
+    )
     assert max(gap / limit_of(tiny.config(), "bfloat16", rounding) for gap, rounding in measure(trainer, groups)) < 1

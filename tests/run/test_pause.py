@@ -5,9 +5,8 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from forge.run.watchdog import Stalled, Watchdog
 
-from forge.config.schema import Config
+from forge.run.supervisor import Stalled, Watchdog
 from tests.processes import pause
 from tests.run.command import SAMPLE_REWARDS, Command, read_faults
 
@@ -31,9 +30,9 @@ def test_a_paused_run_goes_on_with_the_same_processes_and_loses_no_reward(config
 
 
 def test_the_watchdog_counts_the_time_in_which_the_run_ran_since_its_last_step(monkeypatch):
-    now, warnings, journal = [0.0], [], SimpleNamespace(progressed=0.0, step=4)
+    now, warnings, logger = [0.0], [], SimpleNamespace(progressed=0.0, step=4)
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    watchdog = Watchdog(Config(stall_timeout_s=100), journal, lambda: "a call", warnings.append)
+    watchdog = Watchdog(100, logger, lambda: "a call", warnings.append)
 
     def go_on(*gaps):
         for gap in gaps:
@@ -42,7 +41,7 @@ def test_the_watchdog_counts_the_time_in_which_the_run_ran_since_its_last_step(m
 
     go_on(*[0.5] * 40, 8 * 3600, 0.5)
     assert not warnings
-    journal.progressed = now[0]
+    logger.progressed = now[0]
     go_on(*[0.5] * 200)
     assert warnings == ["no step has finished for 26 s since step 4; still waiting for a call"]
     with pytest.raises(Stalled, match="stall_timeout_s=100"):

@@ -1,9 +1,7 @@
-import asyncio
 
 import pytest
-from forge.run.admission import Admission
-from forge.run.cohort import Cohort
 
+from apps.grpo.main import ALGORITHM
 from forge.cli import main
 from forge.controller.devices import Gpu
 from forge.controller.hosts import OPTIONAL_PACKAGES, Host
@@ -86,47 +84,8 @@ def test_an_impossible_placement_says_what_to_change(gpus, override, missing, me
         place(gpus, override, missing=missing)
 
 
-@pytest.mark.parametrize("age", [0, 1, 3])
-def test_a_step_is_admitted_exactly_when_the_policy_is_fresh_enough(age):
-    async def main():
-        admission, admitted = Admission(steps=6, prompts_per_step=2, max_policy_age=age), []
-
-        async def consume():
-            async for slot in admission.slots():
-                admitted.append(slot.step)
-
-        consumer = asyncio.ensure_future(consume())
-        await asyncio.sleep(0.01)
-        assert not admitted
-        for version in range(6):
-            admission.advance(version)
-            await asyncio.sleep(0.01)
-            assert admitted == [step for step in range(1, min(6, version + 1 + age) + 1) for _ in range(2)]
-        await consumer
-
-    asyncio.run(main())
-
-
-def test_a_cohort_goes_in_one_call_in_slot_order_once_it_is_whole():
-    calls = []
-
-    async def generate(prompts):
-        calls.append([prompt.slot.index for prompt in prompts])
-        return calls[-1]
-
-    async def join(cohort, index, delay):
-        await asyncio.sleep(delay)
-        return await cohort.join(tiny.group(1, [1], seed=index).prompt)
-
-    async def main():
-        cohort = Cohort(3, generate)
-        return await asyncio.gather(join(cohort, 2, 0), join(cohort, 0, 0.02), join(cohort, 1, 0.01))
-
-    assert asyncio.run(main()) == [2, 0, 1] and calls == [[0, 1, 2]]
-
-
 def test_an_adapter_for_random_weights_gets_a_warning(model_folder):
-    preflight(tiny.config(f"model={model_folder()}", "init=random", "trainer.lora.rank=4"))
+    preflight(tiny.config(f"model={model_folder()}", "init=random", "trainer.lora.rank=4"), ALGORITHM)
     assert any("trainer.lora.export=merged" in text for text in metrics.drain().notices)
 
 

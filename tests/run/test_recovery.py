@@ -158,17 +158,17 @@ def once(name, step):
 
 class Dataset(roles.DatasetActor):
     @endpoint
-    async def prompt(self, slot):
-        if slot.step == 4:
+    async def prompts(self, step):
+        if step == 4:
             raise LookupError("this row is cursed")
-        once("dataset", slot.step)
-        return await super().prompt._method(self, slot)
+        once("dataset", step)
+        return await super().prompts._method(self, step)
 
 class Trainer(roles.TrainerActor):
     def setup(self):
         super().setup()
         train_step = self._trainer.train_step
-        self._trainer.train_step = lambda batch: (train_step(batch), once("trainer", batch.step))
+        self._trainer.train_step = lambda batch: (train_step(batch), once("trainer", batch[0].step))
 
 FOLDER = sys.argv[2].partition("=")[2]
 roles.DatasetActor, roles.TrainerActor = Dataset, Trainer
@@ -181,7 +181,7 @@ def test_a_requests_own_error_is_no_dead_replica_but_the_trainers_is(config, tmp
     assert run.err.startswith("error: dataset failed in prompt") and "LookupError: this row is cursed" in run.err
     (failure,) = run.faults("failed")
     assert failure["role"] == "trainer" and "trainer hiccups" in failure["text"]
-    assert "dataset.prompt is tried again, after OSError('dataset hiccups')" in run.out
+    assert "dataset.prompts is tried again, after OSError('dataset hiccups')" in run.out
     assert [row["step"] for row in run.metrics()] == [0, 1, 2, 3] and (tmp_path / "checkpoints/step_3").is_dir()
 
 
@@ -190,22 +190,23 @@ DYING = """
 import asyncio, os, sys, time
 from pathlib import Path
 from apps.grpo import main
-from forge.run import roles
+from forge.run import Run, roles
 
-class Policy(roles.PolicyActor):
-    async def _generate(self, prompts, in_rounds):
-        while prompts[0].slot.step == 3 and not (FOLDER / "training").exists():
-            await asyncio.sleep(0.01)
-        groups = await super()._generate(prompts, in_rounds)
-        if not prompts[0].held_out:
-            (FOLDER / f"sampled{prompts[0].slot.step}").touch()
-        return groups
+generate = Run.generate
+
+async def noted(run, prompt):
+    while prompt.slot.step == 3 and not (FOLDER / "training").exists():
+        await asyncio.sleep(0.01)
+    group = await generate(run, prompt)
+    if not prompt.held_out:
+        (FOLDER / f"sampled{prompt.slot.step}").touch()
+    return group
 
 class Trainer(roles.TrainerActor):
     def setup(self):
         super().setup()
         train_step = self._trainer.train_step
-        self._trainer.train_step = lambda batch: (die_once(batch.step), train_step(batch))
+        self._trainer.train_step = lambda batch: (die_once(batch[0].step), train_step(batch))
 
 def die_once(step):
     if step == 2 and not (FOLDER / "training").exists():
@@ -215,7 +216,7 @@ def die_once(step):
         os._exit(1)
 
 FOLDER = Path(sys.argv[2].partition("=")[2])
-roles.PolicyActor, roles.TrainerActor = Policy, Trainer
+Run.generate, roles.TrainerActor = noted, Trainer
 main.launch(main.grpo)
 """
 
@@ -237,7 +238,7 @@ class Trainer(roles.TrainerActor):
     def setup(self):
         super().setup()
         train_step = self._trainer.train_step
-        self._trainer.train_step = lambda batch: os._exit(1) if batch.step == 3 else train_step(batch)
+        self._trainer.train_step = lambda batch: os._exit(1) if batch[0].step == 3 else train_step(batch)
 
 roles.TrainerActor = Trainer
 main.launch(main.grpo)

@@ -19,7 +19,6 @@ from forge.errors import InputError, RunError
 from forge.observability import metrics
 from forge.planning import placement
 from forge.run import mailbox
-from forge.run.roles import Roles
 from forge.run.scaling import Scaler
 from tests import tiny
 from tests.controller.actors import Judge
@@ -130,7 +129,7 @@ def test_replicas_join_and_drain_with_no_call_made_twice_and_one_that_cannot_sta
                 while not told:
                     await asyncio.sleep(0.05)
                 assert told == ["the run is still starting"]
-                roles = Roles(None, None, policy=judge, reward_actor=None, replay_buffer=None)
+                roles = {"policy": judge}
                 scaler.connect(placement.place(config, replace(Host.here(), gpus=())), roles)
                 with pytest.raises(RunError, match=r"(?s)replica 2 failed.*this request only.*policy has 2 replicas$"):
                     await early

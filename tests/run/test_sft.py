@@ -32,17 +32,17 @@ class Trainer(roles.TrainerActor):
         super().setup()
         train_step = self._trainer.train_step
         def faulty(batch):
-            if batch.step == 4 and not os.path.exists(DIED):
+            if batch[0].step == 4 and not os.path.exists(DIED):
                 open(DIED, "w").close()
                 os.kill(os.getpid(), signal.SIGKILL)
-            if batch.step == 5:
+            if batch[0].step == 5:
                 os.kill(CONTROLLER, signal.SIGTERM)
             train_step(batch)
         self._trainer.train_step = faulty
 
 DIED, CONTROLLER = sys.argv[2].partition("=")[2] + "/died", os.getpid()
 roles.TrainerActor = Trainer
-main.launch(main.sft, schema=main.SftConfig)
+main.launch(main.ALGORITHM)
 """
 
 

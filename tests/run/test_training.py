@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from forge.controller.devices import usable_gpus
-from forge.rl.types import Episode, Group, Prompt
+from forge.rl.types import Group, Prompt
 from tests import plain, tiny
 from tests.observability.runs import reported
 from tests.processes import listening_beyond_loopback
@@ -117,9 +117,7 @@ def test_plain_transformers_replays_the_whole_run_from_its_rollouts(on_policy, m
             sequence = (episode["prompt_ids"], episode["token_ids"], 0.7)
             assert episode["logprobs"] == pytest.approx(plain.logprobs(model, *sequence).tolist(), abs=2e-3)
             reference = plain.logprobs(start, *sequence).tolist()
-            trained = Episode(
-                sequence[1], episode["logprobs"], (), advantage=episode["advantage"], ref_logprobs=reference
-            )
+            trained = tiny.episode(*sequence[:2], episode["logprobs"], None, reference, advantage=episode["advantage"])
             groups.append(Group(Prompt(None, None, sequence[0]), (trained,)))
         plain.dapo_backward(model, groups, temperature=0.7, beta=0.05)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()

@@ -50,6 +50,14 @@ class Sample:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sample) or self.values.keys() != other.values.keys():
+            return False
+        ours, theirs = (
+            [one.token_ids, one.loss_mask, *map(one.values.get, self.values), *one.routing] for one in (self, other)
+        )
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
+
     def __reduce__(self) -> tuple[Any, ...]:
         """As bytes, which pickle several times as fast as arrays."""
         values = [(name, value.tobytes(), value.dtype.str, value.shape) for name, value in self.values.items()]
@@ -83,7 +91,7 @@ def _unpickled_sample(ids: bytes, mask: bytes, values: list[Any], routing: tuple
 
 def compact_experts(experts: np.ndarray) -> np.ndarray:
     """A part of `Sample.routing`, in the smallest type that holds it."""
-    return experts.astype(np.uint8 if experts.max(initial=0) < 1 << 8 else np.int32)
+    return experts.astype(np.uint8 if experts.max(initial=0) < 1 << 8 else np.uint16)
 
 
 @dataclass(frozen=True)
@@ -165,7 +173,7 @@ class Episode:
         A completion whose prompt goes on from an earlier one continues its sample. Any other starts a new sample.
         """
         samples: list[Sample] = []
-        for sample in dict.fromkeys(completion.sample for completion in completions):
+        for sample in {id(one): one.sample for one in completions}.values():
             earlier = next((one for one in reversed(samples) if _continues(sample, one)), None)
             samples = [*(one for one in samples if one is not earlier), _joined(earlier, sample) if earlier else sample]
         last, reply = completions[-1], completions[-1].reply

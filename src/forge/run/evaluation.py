@@ -1,10 +1,16 @@
 """What held-out data shows of a version of the weights, and what the console says of that."""
 
+import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from forge.actors.reward import Answers, with_scores
 from forge.config.schema import TrainingConfig
-from forge.rl.types import Group
+from forge.controller.handle import ActorHandle
+from forge.controller.service import Service
+from forge.observability import metrics, record_metric
+from forge.rl.types import Batch, Group
 
 _SHOWN_CHARACTERS = 200
 
@@ -23,6 +29,15 @@ class HeldOutLoss:
     tokens: int
     groups = ()
 
+    @classmethod
+    async def of(cls, batch: Batch, trainer: ActorHandle) -> "HeldOutLoss":
+        records = metrics.Records()
+        for own in (await trainer.evaluate.call(batch)).values():
+            records.merge(own, "eval/")
+        metrics.absorb(records)
+        tokens = sum(sample.targets for group in batch.groups for sample in group.samples)
+        return cls(records.results().get("eval/avg_loss"), tokens)
+
     def describe(self) -> str:
         return f"validation loss {self._figure} ({self.tokens:,} tokens)"
 
@@ -39,6 +54,20 @@ class HeldOutAnswers:
     """The rollout's greedy episodes on held-out prompts, with their rewards."""
 
     groups: list[Group]
+
+    @classmethod
+    async def of(cls, groups: Sequence[Group], reward: Service, steps: int) -> "HeldOutAnswers":
+        graded = await asyncio.gather(*(reward.verdicts.route(Answers.of(group, steps)) for group in groups))
+        scores, totals = await reward.held_out_scores.route([one for verdicts, _ in graded for one in verdicts])
+        in_turn, records = iter(scores), metrics.Records()
+        answers = cls([with_scores(group, [next(in_turn) for _ in group.episodes]) for group in groups])
+        for own in (totals, *(own for _, own in graded)):
+            records.merge(own, "eval/")
+        for own in (records, *(group.prompt.metrics for group in groups)):
+            metrics.absorb(own)
+        for mean in answers.rewards:
+            record_metric("eval/avg_reward", mean)
+        return answers
 
     @property
     def rewards(self) -> list[float]:

@@ -21,6 +21,7 @@ from forge.config.stored import environment_digests, resolved
 from forge.errors import InputError
 from forge.observability import notice
 from forge.planning.advice import changed
+from forge.run.algorithm import apps, find_algorithm
 from forge.run.inputs import InputDigests
 from forge.training import checkpoint_format as disk
 
@@ -67,8 +68,7 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
         return False
 
     has_model, earlier = (folder / "model").exists(), _started_with(folder, checkpoint, type(config))
-    defaults = vars(type(config)())
-    if earlier.keys() - defaults.keys() or any(defaults[key] == REQUIRED for key in defaults.keys() - earlier.keys()):
+    if _is_another_algorithms(earlier, config):
         raise InputError(
             f"output_dir={folder} holds a run of another algorithm; choose another output_dir. "
             f"To start from what it has learnt, set model={folder / 'model'}"
@@ -105,6 +105,15 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
     if checkpoint and (rate := earlier["trainer"]["optimizer"]["lr"]) != config.trainer.optimizer.lr:
         notice(f"the run goes on with trainer.optimizer.lr={config.trainer.optimizer.lr:g}, in place of {rate}")
     return ended_at == config.steps
+
+
+def _is_another_algorithms(earlier: dict[str, Any], config: TrainingConfig) -> bool:
+    """Any other unknown key may be one that a release has retired. A user's own algorithm shows as changed code."""
+    defaults = vars(type(config)())
+    if any(defaults[key] == REQUIRED for key in defaults.keys() - earlier.keys()):
+        return True
+    unknown = earlier.keys() - defaults.keys()
+    return bool(unknown) and any(one.name in unknown for app in apps() for one in fields(find_algorithm(app)[0].schema))
 
 
 def _digests_of(

@@ -12,7 +12,7 @@ from forge.config.imports import load_callable
 from forge.config.keys import given
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.errors import InputError
-from forge.observability import Tracer, metrics, record_metric
+from forge.observability import Tracer, metrics
 from forge.rl.types import Batch, Episode, Group, Prompt, Rollout, Slot
 from forge.rl.zero_variance import DynamicSampling, IdleSteps
 from forge.rollouts.sampler import PolicySampler, record_episodes, single_turn
@@ -114,42 +114,23 @@ class Run:
         # Evaluation goes first, so that at age 0 it never shares a batch with training prompts.
         if is_due(step, self.config):
             with metrics.metric_scope(step), Tracer("main_perf/evaluation"):
-                evaluation = await (self._held_out_answers if self.policy else self._held_out_loss)(step)
-            self._logger.note_evaluation(step, evaluation)
+                self._logger.note_evaluation(step, await self._evaluate(step))
         self.buffer.advance(step)
         self._prompts.pop(step, None)
         results = await self._logger.write(self._logger.unwritten.get(step, batch))
         if self.policy:
             self._idle_steps.check(batch, results.get("rl_trainer/grad_norm"))
 
-    async def _held_out_loss(self, step: int) -> HeldOutLoss:
-        groups = await self.dataset.held_out.call_one(step)
-        for scorer in self._scorers.values():
-            groups = await asyncio.gather(*map(scorer, groups))
-        records = metrics.Records()
-        for own in (await self.trainer.evaluate.call(Batch(step, tuple(groups)))).values():
-            records.merge(own, "eval/")
-        tokens = sum(sample.targets for group in groups for sample in group.samples)
-        evaluation = HeldOutLoss(records.results().get("eval/avg_loss"), tokens)
-        metrics.absorb(records)
-        return evaluation
-
-    async def _held_out_answers(self, step: int) -> HeldOutAnswers:
-        prompts, reward = await self.dataset.held_out.call_one(step), self.roles["reward_actor"]
+    async def _evaluate(self, step: int) -> HeldOutAnswers | HeldOutLoss:
+        held_out = await self.dataset.held_out.call_one(step)
+        if not self.policy:
+            for scorer in self._scorers.values():
+                held_out = await asyncio.gather(*map(scorer, held_out))
+            return await HeldOutLoss.of(Batch(step, tuple(held_out)), self.trainer)
         if self._lockstep:
-            self._lockstep.active.update(prompt.slot for prompt in prompts)
-        groups = await asyncio.gather(*map(self.generate, prompts))
-        graded = await asyncio.gather(*(reward.verdicts.route(Answers.of(one, self.config.steps)) for one in groups))
-        scores, records = await reward.held_out_scores.route([one for verdicts, _ in graded for one in verdicts])
-        with metrics.metric_scope(step, "eval/"):
-            for part in (records, *(own for _, own in graded)):
-                metrics.absorb(part)
-        in_turn = iter(scores)
-        answers = HeldOutAnswers([with_scores(group, [next(in_turn) for _ in group.episodes]) for group in groups])
-        for prompt, mean in zip(prompts, answers.rewards, strict=True):
-            metrics.absorb(prompt.metrics)
-            record_metric("eval/avg_reward", mean)
-        return answers
+            self._lockstep.active.update(prompt.slot for prompt in held_out)
+        groups = await asyncio.gather(*map(self.generate, held_out))
+        return await HeldOutAnswers.of(groups, self.roles["reward_actor"], self.config.steps)
 
     async def admitted_slots(self) -> AsyncIterator[Slot]:
         """Each slot that is empty, as soon as the policy is fresh enough to fill it. It ends with the last batch."""

@@ -1,7 +1,6 @@
 import re
 
-from forge.run.journal import rounding_warning
-
+from forge.run.logger import rounding_warning
 from tests import tiny
 
 
