@@ -11,7 +11,8 @@ GUIDE = Path(__file__).parents[1] / "docs" / "guide.md"
 
 @pytest.mark.actors
 def test_the_guides_commands_lead_from_a_file_to_a_trained_model(tmp_path):
-    script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL))
+    steps, _ = GUIDE.read_text().split("## From Python")
+    script = "".join(re.findall(r"```sh\n(.*?)```", steps, re.DOTALL))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

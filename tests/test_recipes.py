@@ -39,7 +39,7 @@ def planned(folder, name, *overrides):
 def test_a_recipe_keeps_the_rules_and_fits_its_gpus(tmp_path, name):
     config, (plan, refusal) = load_any(name), planned(tmp_path, name)
     trainer, mesh = config.trainer, plan["roles"]["trainer"]["mesh"]
-    assert refusal is None and name.partition("/")[2] in (ROOT / "docs" / "recipes.md").read_text()
+    assert refusal is None and name.partition("/")[2] in (ROOT / "docs" / "guide.md").read_text()
     assert config.gates and all(map(parse_gate, config.gates))
     assert mesh["dp_replicate"] * mesh["dp_shard"] == config.actors.trainer.ranks
     assert mesh["ep"] * mesh["ep_shard"] == mesh["dp_shard"] or mesh["ep"] == 1

@@ -96,7 +96,7 @@ def test_only_keys_that_may_change_do(saved):
 
 
 def test_the_docs_list_the_keys_that_may_change_and_all_exist():
-    docs = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    docs = (Path(__file__).parents[2] / "docs/runs.md").read_text()
     for key in resume.MAY_CHANGE:
         *sections, name = key.split(".")
         assert f"`{key}`" in docs and name in reduce(dict.get, sections, asdict(config()))

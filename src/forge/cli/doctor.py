@@ -21,7 +21,7 @@ _PACKAGES = {
     "torchstore": TORCHSTORE_INSTALL,
     "vllm": 'pip install ".[vllm]"',
     "triton": "it comes with torch's CUDA builds",
-    "deep_ep": "optional; see docs/moe.md",
+    "deep_ep": "optional; see docs/scaling.md",
     "tensorboard": "pip install tensorboard",
     "wandb": "pip install wandb",
 }

@@ -1,4 +1,4 @@
-"""Tokenised data for SFT, as an Arrow IPC file. docs/sft.md describes the format."""
+"""Tokenised data for SFT, as an Arrow IPC file. docs/algorithms.md describes the format."""
 
 import hashlib
 import json

@@ -218,7 +218,7 @@ def _check_dispatcher(config: Config | SftConfig, roles: dict[str, Resources]) -
         if package and package not in seat.host.packages:
             raise InputError(
                 f"trainer.backend.dispatcher={name} needs the package {package}, which {seat.host.name} lacks; "
-                "install it as docs/moe.md says, or set the dispatcher to auto"
+                "install it as docs/scaling.md says, or set the dispatcher to auto"
             )
 
 
