@@ -105,7 +105,7 @@ def test_the_learning_rate_may_change_and_that_is_said():
 
 
 def test_the_docs_list_the_keys_that_may_change_and_all_exist():
-    docs = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    docs = (Path(__file__).parents[2] / "docs/runs.md").read_text()
     for key in keys_with(Config, "may_change"):
         *sections, name = key.split(".")
         assert f"`{key}`" in docs and name in reduce(dict.get, sections, asdict(config()))

@@ -1,4 +1,3 @@
-
 import pytest
 
 from apps.grpo.main import ALGORITHM

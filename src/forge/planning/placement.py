@@ -217,7 +217,7 @@ def _check_dispatcher(config: TrainingConfig, roles: dict[str, Resources]) -> No
         if package and package not in seat.host.packages:
             raise InputError(
                 f"trainer.backend.dispatcher={name} needs the package {package}, which {seat.host.name} lacks; "
-                "install it as docs/moe.md says, or set the dispatcher to auto"
+                "install it as docs/scaling.md says, or set the dispatcher to auto"
             )
 
 
