@@ -19,6 +19,8 @@ _MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _INPUTS = ("input", "context")
 _VARIABLES = ("chat_template_kwargs", "enable_thinking")
 _READ = frozenset({*_SYSTEM, *_MEDIA, *_INPUTS, *_VARIABLES, "history", "tools", "functions"})
+TEMPLATE_INPUTS = frozenset({*_SYSTEM, *_VARIABLES, "tools"})
+"""The columns that only a chat template can honour."""
 _RENAME = "rename the column if it is not for the model"
 
 

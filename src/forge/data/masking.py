@@ -60,7 +60,6 @@ class Masker:
                 "not learn to stop; set chat_template to a Jinja file that does"
             )
         self._end_tokens: list[str] = tokenizer.convert_ids_to_tokens(list(end.token_ids))
-        self._logged_ends = tuple(filter(None, (end.closing.strip(), *self._end_tokens, tokenizer.eos_token)))
 
     def encode(self, conversations: Sequence[Conversation]) -> list[list[Example] | None]:
         """The sequences of each, or None if one of them is too long."""
@@ -151,12 +150,6 @@ class Masker:
         return [_Text(text, ((len(prompt), len(text)),))]
 
     def _as_chat(self, conversation: Conversation) -> Chat:
-        """An answer that was logged with the end of its turn loses it here, so that the turn ends once."""
-        messages = list(conversation.messages)
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                while (text := message["content"].rstrip()).endswith(self._logged_ends):
-                    end = next(filter(text.endswith, self._logged_ends))
-                    messages[index] = message = message | {"content": text.removesuffix(end)}
+        messages = self._template.without_ends(conversation.messages)
         variables = {**self._variables, **conversation.chat_template_kwargs}
         return Chat(messages, conversation.source, unlisted(conversation.tools, messages), variables)

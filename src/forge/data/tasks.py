@@ -24,6 +24,18 @@ def _last_word() -> list[dict[str, Any]]:
     return list(rows.values())
 
 
+def _last_word_pairs() -> list[dict[str, Any]]:
+    """The rejected answer is another word of the list."""
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["prompt"]}],
+            "chosen": [{"role": "assistant", "content": row["target"]}],
+            "rejected": [{"role": "assistant", "content": row["words"][index % 4]}],
+        }
+        for index, row in enumerate(_last_word())
+    ]
+
+
 def _multiplication() -> list[dict[str, Any]]:
     pairs = random.Random(0).sample([(a, b) for a in range(101, 1000, 7) for b in range(12, 100)], 1280)
     # A small model that is only told of a tool hardly ever calls it. No row has these factors.
@@ -45,7 +57,11 @@ def _worked_product(a: int, b: int) -> list[dict[str, str]]:
     ]
 
 
-_TASKS = {f"{PREFIX}last_word": _last_word, f"{PREFIX}multiplication": _multiplication}
+_TASKS = {
+    f"{PREFIX}last_word": _last_word,
+    f"{PREFIX}last_word_pairs": _last_word_pairs,
+    f"{PREFIX}multiplication": _multiplication,
+}
 _SPLITS = {"test": slice(256), "train": slice(256, None)}
 
 

@@ -83,10 +83,19 @@ class Template:
         self._tags_results = "<tool_response>" in text
         self._checked: set[int] = set()
         self.turn_end = find_turn_end(tokenizer)
-        self._ends = [
-            self.turn_end.closing.strip(),
-            *tokenizer.convert_ids_to_tokens(list(self.turn_end.token_ids[:1])),
-        ]
+        ends = [self.turn_end.closing.strip(), *tokenizer.convert_ids_to_tokens(list(self.turn_end.token_ids))]
+        self._ends = ends[:2]
+        self._logged_ends = tuple(filter(None, (*ends, tokenizer.eos_token)))
+
+    def without_ends(self, messages: Messages) -> Messages:
+        """A new list, in which an answer that was logged with the end of its turn loses it, so that it ends once."""
+        messages = list(messages)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                while (text := message["content"].rstrip()).endswith(self._logged_ends):
+                    end = next(filter(text.endswith, self._logged_ends))
+                    messages[index] = message = message | {"content": text.removesuffix(end)}
+        return messages
 
     def prompt(self, chat: Chat) -> str:
         """The text after which the model speaks. It continues a final turn of the assistant."""
