@@ -94,6 +94,11 @@ def test_the_config_reaches_the_prompt(tmp_path, record, settings, prompt):
     assert marked(read(tmp_path, [record], **settings)) == answered(prompt)
 
 
+def test_a_table_with_an_implicit_prompt_may_have_a_title(tmp_path):
+    pairs = read(tmp_path, "My pairs\n\nchosen;rejected\nw7 w8;w7 w9\n", name="d.csv")
+    assert marked(pairs) == ["<s> w7 w8* </s>*", "<s> w7 w9* </s>*"]
+
+
 def test_a_sequence_starts_and_ends_once(tmp_path):
     text = {"prompt": "<s> w7", "chosen": " w8 </s>", "rejected": " w9"}
     logged = {"prompt": chat("w7"), "chosen": "w8 w9 <end>", "rejected": "w10 </s>"}
@@ -119,6 +124,10 @@ def test_text_stays_text_and_the_user_is_told(tmp_path):
     assert spelt(tmp_path, record, CHATML) == [[prompt, " Hello</s>"], [prompt, " Go</s>"]]
     (told,) = metrics.drain().notices
     assert "1 of 1 rows are text, and are learnt without the chat template" in told
+
+
+def test_an_answer_that_the_other_goes_on_from_keeps_its_last_character_as_in_trl(tmp_path):
+    assert spelt(tmp_path, {"chosen": "x = 1", "rejected": "x = 12"}, None) == [["x = ", "1</s>"], ["x = ", "12</s>"]]
 
 
 def test_an_answer_runs_from_where_it_leaves_the_prompt_to_the_end_of_the_text(tmp_path):

@@ -42,13 +42,13 @@ def _aliases(names: tuple[str, ...]) -> list[tuple[str, str]]:
 
 
 def rate_header(config: DatasetConfig, cells: list[str]) -> int:
-    """2 if these names include the prompt's column, and 1 more for the target's."""
+    """2 if these names include the prompt's column, and 1 more for the target's. A preference pair has both."""
     names = {plain_name(cell) for cell in cells if len(cell) < 200}
     prompt, target = (
         any(plain_name(key) in names for key in ((given,) if given else usual))
         for given, usual in ((config.prompt_key, PROMPT_KEYS), (config.target_key, TARGET_KEYS))
     )
-    return 2 * prompt + target
+    return 3 if names >= {"chosen", "rejected"} else 2 * prompt + target
 
 
 def find_key(record: Record, config: DatasetConfig, setting: str, source: str, usual: tuple[str, ...]) -> Key | None:

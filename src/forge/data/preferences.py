@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from forge.config.schema import DatasetConfig
-from forge.data.cells import plain
+from forge.data.cells import decoded, plain
 from forge.data.columns import TEMPLATE_INPUTS, as_messages, check_whole, read_cell, read_input
 from forge.data.layout import ABSENT, PROMPT_KEYS, Key, about, find_key, look_up, with_plain_names
 from forge.data.lengths import HOPELESS_BYTES_A_TOKEN
@@ -115,7 +115,9 @@ def _answer(columns: Record, name: str, source: str) -> str | Messages:
         raise InputError(f"{source}: preference data needs the column {name}; the row has {', '.join(columns):.500}")
     if cell is None or type(cell) in (int, float):
         return "" if plain(cell) is None else str(cell)
-    return read_cell(columns, (name,), source, "assistant")
+    if "conversations" in columns and isinstance(turn := decoded(cell), dict) and turn.keys() >= {"from", "value"}:
+        cell = turn  # A table has ShareGPT's one message as text.
+    return read_cell({name: cell}, (name,), source, "assistant")
 
 
 def _pair(columns: Record, key: Key, answers: list[Any], config: DatasetConfig, source: str) -> _Pair | str:
@@ -125,7 +127,7 @@ def _pair(columns: Record, key: Key, answers: list[Any], config: DatasetConfig, 
         _check_repeated(columns, key, answers, source)
         key = _IMPLICIT
     if key == _IMPLICIT:
-        prompt = _implicit_prompt(*answers, source)
+        prompt = _implicit_prompt(answers[0], answers[1], source)
         columns, answers = columns | {key[0]: prompt}, [answer[len(prompt) :] for answer in answers]
     turns = [[{"role": "assistant", "content": one}] if isinstance(one, str) else one for one in answers]
     if any(own[0]["role"] != "assistant" for own in turns):
@@ -163,13 +165,14 @@ def _check_repeated(columns: Record, key: Key, answers: list[Any], source: str) 
 
 
 def _implicit_prompt(chosen: str | Messages, rejected: str | Messages, source: str) -> str | Messages:
-    """The shared start, which leaves each answer something, and its first word the space before it."""
+    """The shared start, which leaves each answer something, and a word that differs the space before it."""
     if type(chosen) is not type(rejected):
         raise InputError(
             f"{source}: one of chosen and rejected is text, and the other a conversation; store both alike"
         )
-    shared = chosen[: _shared_length(chosen[:-1], rejected[:-1])]
-    return shared.removesuffix(" ") if isinstance(shared, str) else shared
+    length = _shared_length(chosen[:-1], rejected[:-1])
+    shared = chosen[:length]
+    return shared.removesuffix(" ") if isinstance(shared, str) and chosen[length] != rejected[length] else shared
 
 
 def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
