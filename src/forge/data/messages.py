@@ -68,8 +68,7 @@ def _serialised_messages(text: str, speaker: str) -> list[Any] | None:
         raise InputError("starts like a list of chat messages, but is not valid JSON")
     if isinstance(value, list):
         return items if is_chat(items := [decoded(item) for item in value]) else None
-    role = str(_role(value))
-    return [value] if is_chat([value]) and _ROLE_ALIASES.get(role, role) == speaker else None
+    return [value] if is_chat([value]) and value.get("role") == speaker else None
 
 
 def _role(value: Any) -> Any:
