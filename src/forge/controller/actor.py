@@ -9,8 +9,8 @@ from typing import Any
 from forge.controller.answering import Answering
 from forge.controller.crew import Crew
 from forge.controller.handle import ActorHandle
-from forge.controller.hosts import Host, Seat
-from forge.controller.provisioner import Provisioner
+from forge.controller.hosts import GpuPool, Seat
+from forge.controller.provisioner import Provisioner, seats_in_use
 from forge.controller.ranks import Ranks
 from forge.controller.replica import Replica
 from forge.controller.restarts import Restarts
@@ -109,8 +109,6 @@ class Options:
             raise InputError(f"the mesh {name} asks for {each} hosts, but the local launcher has only this one")
         if self.hosts:
             hosts = (await provisioner.cluster.acquire({name: each * self.num_replicas}))[name]
-
-        def seat(host: Host) -> Seat:
-            return Seat(host, provisioner.gpus(host).take(self.procs, role) if self.with_gpus else ())
-
-        return [[seat(host) for host in hosts[i * each : (i + 1) * each]] for i in range(self.num_replicas)]
+        pool = GpuPool(seats_in_use())
+        seats = [pool.take(host, self.procs, role) if self.with_gpus else Seat(host) for host in hosts]
+        return [seats[i * each : (i + 1) * each] for i in range(self.num_replicas)]

@@ -54,9 +54,13 @@ class Crew:
     def serving(self) -> list[Replica]:
         return [replica for replica in self._rotation if replica.healthy]
 
-    async def add(self, index: int, seats: Sequence[Seat]) -> None:
-        """Start a replica, and return once it serves."""
+    def add(self, index: int, seats: Sequence[Seat]) -> Awaitable[None]:
+        """Start a replica, which serves once the result is awaited. No other task gets to choose its GPUs first."""
         self.seats[index] = seats
+        self._provisioner.hold(seats)
+        return self._start(index)
+
+    async def _start(self, index: int) -> None:
         try:
             await self._bring_up(index, None)
         except Exception:
@@ -68,7 +72,13 @@ class Crew:
 
     async def remove(self, index: int, drain: bool = False) -> None:
         """Give a replica no more calls, and stop it: with `drain` once its calls have ended. If idle it cleans up."""
-        self.seats.pop(index, None)
+        seats = self.seats.pop(index, ())
+        try:
+            await self._stop(index, drain)
+        finally:
+            self._provisioner.release(seats)
+
+    async def _stop(self, index: int, drain: bool) -> None:
         self._rotation = [replica for replica in self._rotation if replica.index != index]
         self._changes.notify()
         if (keeper := self._keepers.pop(index, None)) and keeper is not asyncio.current_task():

@@ -4,16 +4,12 @@ import ctypes
 import math
 import os
 import runpy
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
-
-from forge.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -108,21 +104,3 @@ def _free_memory(gpu: Gpu) -> int | None:
         or nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
     )
     return None if failed else total_free_used[1]
-
-
-class GpuPool:
-    """Hands out a host's least used GPUs, so they are shared only once all are taken."""
-
-    def __init__(self, gpus: Sequence[Gpu], host: str) -> None:
-        self.users = Counter(dict.fromkeys((gpu.id for gpu in gpus), 0))
-        self._host = host
-
-    def take(self, ranks: int, who: str) -> tuple[str, ...]:
-        """A GPU for each rank, or all of them when there are more ranks than GPUs."""
-        if not self.users:
-            raise InputError(
-                f"{who} has with_gpus=true, but there is no GPU that torch can use on {self._host}; see `forge doctor`"
-            )
-        chosen = tuple(sorted(self.users, key=self.users.__getitem__)[:ranks])
-        self.users.update(chosen)
-        return chosen

@@ -2,6 +2,8 @@
 
 import socket
 import sys
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +12,7 @@ import psutil
 
 from forge.config.env import has_compiler
 from forge.controller.devices import Gpu, usable_cores, usable_gpus, usable_memory
+from forge.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 OPTIONAL_PACKAGES = frozenset({"vllm", "torchstore", "pygtrie", "deep_ep", "triton"})
@@ -70,6 +73,27 @@ class Seat:
         """The cores on the NUMA node of a rank's GPU. A lone process drives all of the seat's GPUs."""
         own = self.gpu_ids if procs == 1 or not self.gpu_ids else [self.gpu_ids[local_rank % len(self.gpu_ids)]]
         return frozenset(core for gpu in self.host.gpus if gpu.id in own for core in gpu.cores)
+
+
+class GpuPool:
+    """Hands out each host's least used GPUs, so they are shared only once all are taken."""
+
+    def __init__(self, in_use: Iterable[Seat]) -> None:
+        self._users = Counter((seat.host.name, gpu) for seat in in_use for gpu in seat.gpu_ids)
+
+    def users(self, host: Host) -> dict[str, int]:
+        """The number of replicas on each GPU of a host."""
+        return {gpu.id: self._users[host.name, gpu.id] for gpu in host.gpus}
+
+    def take(self, host: Host, ranks: int, who: str) -> Seat:
+        """A GPU for each rank, or all of them when there are more ranks than GPUs."""
+        if not (users := self.users(host)):
+            raise InputError(
+                f"{who} has with_gpus=true, but there is no GPU that torch can use on {host.name}; see `forge doctor`"
+            )
+        chosen = tuple(sorted(users, key=users.__getitem__)[:ranks])
+        self._users.update((host.name, gpu) for gpu in chosen)
+        return Seat(host, chosen)
 
 
 def rdma_nics() -> list[str]:

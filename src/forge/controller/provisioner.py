@@ -1,7 +1,8 @@
 """Hands out process meshes on named host meshes, notices when one fails, and stops them all."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,7 +17,6 @@ from forge.config import snapshot
 from forge.config.schema import ProvisionerConfig
 from forge.controller.agent import Agent, ProcessInfo
 from forge.controller.cluster import Cluster
-from forge.controller.devices import GpuPool
 from forge.controller.environment import inheritable, rank_environment
 from forge.controller.exiting import join_threads_at_exit
 from forge.controller.family import Family, newborn
@@ -50,7 +50,8 @@ class Provisioner:
         self.own_host = self.cluster.own_host
         self.replicas: list[Replica] = []
         self._log_dir = log_dir
-        self._gpus: dict[Host, GpuPool] = {}
+        self._held: Counter[Seat] = Counter()
+        self._reserved: Counter[Seat] = Counter()
         self.lost_hosts: set[Host] = set()
         self._first_failure: Future[Exception] = Future()
         self._keepers: set[asyncio.Task[None]] = set()
@@ -73,8 +74,17 @@ class Provisioner:
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
-    def gpus(self, host: Host) -> GpuPool:
-        return self._gpus.setdefault(host, GpuPool(host.gpus, host.name))
+    def reserve(self, seats: Iterable[Seat]) -> None:
+        """Count these seats as in use already, for replicas that are planned and will start later."""
+        self._reserved.update(seats)
+
+    def hold(self, seats: Sequence[Seat]) -> None:
+        """Count a replica's seats as in use until `release`, in place of any reservation."""
+        self._reserved -= Counter(seats)
+        self._held += Counter(seats)
+
+    def release(self, seats: Sequence[Seat]) -> None:
+        self._held -= Counter(seats)
 
     async def spawn(
         self,
@@ -193,6 +203,11 @@ class Provisioner:
     def _abort(self, error: Exception) -> None:
         with suppress(InvalidStateError):  # It is not the first.
             self._first_failure.set_result(error)
+
+
+def seats_in_use() -> list[Seat]:
+    """The seats of every replica of this program, whoever placed it. All choices of GPUs start from them."""
+    return [seat for provisioner in _active for seat in (provisioner._held + provisioner._reserved).elements()]
 
 
 async def shutdown() -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from forge.config.schema import ActorConfig, Config
 from forge.config.sft import SftConfig
-from forge.controller.devices import GpuPool
-from forge.controller.hosts import Host, Seat
+from forge.controller.hosts import GpuPool, Host, Seat
+from forge.controller.provisioner import seats_in_use
 from forge.errors import InputError
 from forge.generation.spec import EngineSpec
 from forge.generation.vllm_args import check_engine_args
@@ -82,7 +82,7 @@ def seat_roles(config: Config | SftConfig, own_host: Host, meshes: Meshes | None
     """All of `place` that needs no policy."""
     ranks = {role: settings.procs for role, settings in config.roles().items()}
     ranks |= {"policy": _policy_ranks(config)} if isinstance(config, Config) else {}
-    pools: dict[Host, GpuPool] = {}
+    pool = GpuPool(seats_in_use())
     roles = {}
     for role in sorted(ranks, key=lambda role: (*MODEL_ROLES, role).index(role)):
         settings = config.roles()[role]
@@ -91,8 +91,7 @@ def seat_roles(config: Config | SftConfig, own_host: Host, meshes: Meshes | None
         on_gpu = settings.with_gpus
         if on_gpu == "auto":
             on_gpu = role in MODEL_ROLES and any(host.gpus for host in sharers)
-        pools = {host: GpuPool(host.gpus, host.name) for host in sharers} | pools
-        seats = tuple(tuple(Seat(h, pools[h].take(ranks[role], role) if on_gpu else ()) for h in own) for own in hosts)
+        seats = tuple(tuple(pool.take(h, ranks[role], role) if on_gpu else Seat(h) for h in own) for own in hosts)
         cores = min(host.cores // (ranks[role] * replicas) for host, replicas in sharers.items())
         roles[role] = Resources(seats, settings.threads or _threads(role, cores, on_gpu))
 
@@ -112,19 +111,16 @@ def more_policy_seats(
 ) -> list[Seat]:
     """Seats for new replicas, on the least used hosts and GPUs; fewer than `wanted` if there is no more room.
 
-    `policy` has the seats of the present replicas, and `in_use` those of every role.
+    `policy` has the seats of the present replicas, and `in_use` those of every actor.
     """
     engine, on_gpus = placement.engine, placement.roles["policy"].on_gpus
-    replicas, pools = Counter(seat.host for seat in policy), {host: GpuPool(host.gpus, host.name) for host in hosts}
-    for seat in in_use:
-        if seat.host in pools:
-            pools[seat.host].users.update(seat.gpu_ids)
+    replicas, pool = Counter(seat.host for seat in policy), GpuPool(in_use)
     # Such an engine takes nearly all of a GPU's memory, and a new one is started as the others were.
     owns_gpus = on_gpus and engine.name == "vllm" and not engine.gpu_sharers
 
     def load(host: Host) -> int:
         """Of the busiest GPU that a replica would get."""
-        return max(sorted(pools[host].users.values())[: engine.tensor_parallel], default=0) if on_gpus else 0
+        return max(sorted(pool.users(host).values())[: engine.tensor_parallel], default=0) if on_gpus else 0
 
     def has_room(host: Host) -> bool:
         enough = not on_gpus or len(host.gpus) >= engine.tensor_parallel
@@ -133,7 +129,7 @@ def more_policy_seats(
     seats: list[Seat] = []
     while len(seats) < wanted and (roomy := list(filter(has_room, hosts))):
         host = min(roomy, key=lambda host: (load(host), replicas[host]))
-        seats.append(Seat(host, pools[host].take(engine.tensor_parallel, "policy") if on_gpus else ()))
+        seats.append(pool.take(host, engine.tensor_parallel, "policy") if on_gpus else Seat(host))
         replicas[host] += 1
     return seats
 
@@ -206,8 +202,8 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
         raise InputError(f"services.policy.procs={ranks} needs a GPU for each rank, and there are {len(own_gpus)}")
     check_engine_args(config.policy.engine_args)
     replicas_on = Counter((seat.host, gpu) for seat in policy.all_seats for gpu in seat.gpu_ids)
-    users = Counter((seat.host, gpu) for role in roles.values() for seat in role.all_seats for gpu in seat.gpu_ids)
-    sharers = max(replicas_on.values()) if any(users[gpu] > 1 for gpu in replicas_on) else 0
+    pool = GpuPool([*seats_in_use(), *(seat for role in roles.values() for seat in role.all_seats)])
+    sharers = max(replicas_on.values()) if any(pool.users(host)[gpu] > 1 for host, gpu in replicas_on) else 0
     return EngineSpec(name, ranks, sharers, config.trainer.router_replay, compiled), f"vllm, {why}"
 
 

@@ -12,6 +12,7 @@ from monarch.actor import ActorError
 from forge.config.schema import Config
 from forge.controller.cluster import Cluster
 from forge.controller.hosts import Host, Seat
+from forge.controller.provisioner import seats_in_use
 from forge.errors import InputError, RunError
 from forge.planning.placement import Placement, check_new_host, more_policy_seats
 from forge.run.mailbox import Mailbox, Request
@@ -48,7 +49,6 @@ class Scaler(Requests):
 
     def connect(self, placement: Placement, roles: Roles) -> None:
         self._placement, self._policy = placement, roles.policy.crew
-        self._crews = [role.crew for role in vars(roles).values() if role]
         self._connected.set()
 
     async def _handle(self, request: Request) -> str:
@@ -71,7 +71,7 @@ class Scaler(Requests):
             self._tell(f"not scaled to policy={wanted}: {text}")
             raise (InputError if isinstance(cause, InputError) else RunError)(text) from None
         finally:
-            self._cluster.give_back_added(keep={seat.host for seat in self._seats_in_use()})
+            self._cluster.give_back_added(keep={seat.host for seat in seats_in_use()})
         self._tell(self._count())
         return self._count()
 
@@ -126,7 +126,4 @@ class Scaler(Requests):
         limit = self._settings.replicas_per_host if hosts is not None and self._settings.hosts else None
         own = [seats[0] for seats in self._policy.seats.values()]
         candidates = [self._cluster.own_host] if hosts is None else hosts
-        return more_policy_seats(self._placement, candidates, own, self._seats_in_use(), limit, more)
-
-    def _seats_in_use(self) -> list[Seat]:
-        return [seat for crew in self._crews for seats in crew.seats.values() for seat in seats]
+        return more_policy_seats(self._placement, candidates, own, seats_in_use(), limit, more)

@@ -166,6 +166,7 @@ class Supervisor(ABC, Generic[AnyConfig]):
         for name, hosts in () if cluster.is_local else meshes.items():
             self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
         self.plan = on_hosts(self.plan, cluster.own_host, meshes)
+        self._provisioner.reserve(seat for role in self.plan.seating.roles.values() for seat in role.all_seats)
         self.journal.progressed = time.monotonic()
 
     async def _start(self) -> None:
