@@ -17,6 +17,7 @@ from omegaconf import BooleanNode, DictConfig, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from forge.config import torchforge
+from forge.config.other_trainers import explain_key
 from forge.config.paths import expanded
 from forge.config.schema import AUTO, Config, TrainingConfig
 from forge.config.stored import note_references, shown, stored
@@ -26,8 +27,6 @@ from forge.errors import InputError, suggest
 
 Tree = dict[str, Any]
 
-# Keys that other trainers have, with what takes their place here.
-_REPLACED = {"enable_deepep": "trainer.backend.dispatcher=deepep"}
 _NODES: dict[type, Any] = {bool: BooleanNode, int: IntegerNode}
 _TYPE_NAMES = {bool: "true, false", int: "a whole number", NoneType: "null"}
 _NAMING_FILES = ("path", "fn", "tools", "type")
@@ -204,9 +203,9 @@ def _check_shape(tree: Tree, schema: type, origin: str, prefix: str, root: type)
     types = {field.name: field.type for field in dataclasses.fields(schema)}
     for key, value in tree.items():
         name = f"{prefix}{key}"
-        if key in _REPLACED:
-            raise InputError(f"{origin}: {name} is not supported; set {_REPLACED[key]}")
         if key not in types:
+            if explanation := explain_key(prefix, str(key), value, dict(_all_keys(root))):
+                raise InputError(f"{origin}: {explanation}")
             elsewhere = [known for known, _ in _all_keys(root) if known.endswith(f".{key}")]
             hint = suggest(str(key), types)
             if elsewhere and not hint.startswith("did"):
