@@ -11,10 +11,13 @@ from monarch.actor import ActorError
 
 from forge import Provisioner
 from forge.controller.devices import Gpu, cores_near
-from forge.controller.hosts import Seat
+from forge.controller.hosts import Host, Seat
+from forge.controller.provisioner import seats_in_use
 from forge.controller.replica import ReplicaFailure
 from forge.controller.restarts import Restarts
 from forge.errors import InputError
+from forge.planning.placement import place
+from tests import tiny
 from tests.controller.actors import Judge, Picky, Store, Untidy
 from tests.processes import alive, listening_beyond_loopback, wait_until
 
@@ -201,4 +204,38 @@ def test_each_rank_is_bound_to_the_cores_near_its_gpu(tmp_path):
         store = await Store.options(procs=3, seats=[[seat]]).as_actor()
         assert [bound for _, bound in (await store.surroundings.call()).values()] == [cores[-1:], cores[:1], cores]
 
+    provisioned(body)
+
+
+def test_one_pool_has_the_gpus_of_every_replica_whoever_placed_it():
+    here = replace(Host.here(), gpus=tuple(Gpu(str(index), "", 80 << 30) for index in range(4)), packages=frozenset())
+
+    async def start(**options):
+        return await Judge.options(**{"with_gpus": True} | options).as_service()
+
+    async def gpus(*services):
+        return [gpu for service in services for *_, gpu in await service.describe.fanout()]
+
+    async def body(outer):
+        outer.own_host = here
+        early = await start()
+        async with Provisioner() as provisioner:  # As a run has its own.
+            provisioner.own_host = here
+            roles = place(tiny.config(), here).roles
+            provisioner.reserve(seat for role in roles.values() for seat in role.all_seats)
+            restarts = Restarts(tell=lambda event: failed.set())
+            own, trainer, policy = await asyncio.gather(
+                start(), start(seats=roles["trainer"].seats, restarts=restarts), start(seats=roles["policy"].seats)
+            )
+            assert await gpus(early, trainer, policy, own) == ["0", "1", "2", "3"]
+
+            await asyncio.gather(policy.shutdown(), own.shutdown())
+            os.kill(await trainer.pid.route(), signal.SIGKILL)
+            await failed.wait()
+            assert await gpus(*await asyncio.gather(start(), start()), trainer) == ["2", "3", "1"]
+        with pytest.raises(ReplicaFailure):
+            await Judge.options(with_gpus=True).as_service("broken")
+        assert seats_in_use() == [Seat(here, ("0",))]
+
+    failed = asyncio.Event()
     provisioned(body)

@@ -7,13 +7,13 @@ import socket
 import stat
 import subprocess
 from contextlib import aclosing
-from dataclasses import replace
 
 import pytest
 
 from forge import Provisioner
 from forge.cli import main
-from forge.controller.hosts import Host, Seat
+from forge.controller.hosts import Seat
+from forge.controller.provisioner import seats_in_use
 from forge.controller.restarts import Restarts
 from forge.errors import InputError, RunError
 from forge.observability import metrics
@@ -122,25 +122,29 @@ def test_replicas_join_and_drain_with_no_call_made_twice_and_one_that_cannot_sta
             await replica.call("fail")
 
     async def check():
-        config = tiny.config()
+        config = tiny.config("policy.engine=torch")
         async with Provisioner(tmp_path) as provisioner:
+            provisioner.own_host = provisioner.cluster.own_host = host("here", 4)
             async with aclosing(Scaler(config, tmp_path, provisioner.cluster, print)) as scaler:
                 early = scale(3)
-                judge = await Judge.options(restarts=Restarts(tell=faults.append), prepare=prepare).as_service()
+                options = Judge.options(with_gpus=True, restarts=Restarts(tell=faults.append), prepare=prepare)
+                judge, _ = await asyncio.gather(options.as_service(), Judge.options(with_gpus=True).as_actor())
                 while not told:
                     await asyncio.sleep(0.05)
                 assert told == ["the run is still starting"]
                 roles = Roles(None, None, policy=judge, reward_actor=None, replay_buffer=None)
-                scaler.connect(placement.place(config, replace(Host.here(), gpus=())), roles)
+                scaler.connect(placement.place(config, provisioner.own_host), roles)
                 with pytest.raises(RunError, match=r"(?s)replica 2 failed.*this request only.*policy has 2 replicas$"):
                     await early
                 first, second = await judge.pid.fanout()
+                assert [gpu for *_, gpu in await judge.describe.fanout()] == ["0", "2"]  # The user's actor has 1.
 
                 calls = asyncio.gather(*(judge.pid.route(2.5) for _ in range(2)))
                 assert await scale(1) == "policy has 1 replica"
                 assert calls.done() and sorted(calls.result()) == sorted([first, second])
                 assert await judge.pid.fanout() == [first] and not alive(second)
-                assert judge.crew.seats == {0: [Seat(provisioner.own_host)]}
+                assert judge.crew.seats == {0: [Seat(provisioner.own_host, ("0",))]}
+                assert sorted(seat.gpu_ids for seat in seats_in_use()) == [("0",), ("1",)]
                 with pytest.raises(InputError, match="policy=0 must be"):
                     await scale(0)
                 assert not faults and not await provisioner.find_failure()
