@@ -10,7 +10,6 @@ import torch
 from peft import PeftConfig, PeftModel
 
 from forge.config.lora import sends_adapter
-from forge.config.model import find_model
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.rl.types import Batch
@@ -169,12 +168,6 @@ def test_a_new_adapter_changes_nothing_and_a_step_changes_only_it(model_folder, 
 def test_an_adapter_for_something_that_the_model_lacks_is_refused(model_folder, setting, message):
     with pytest.raises(InputError, match=message):
         adapted(ALONE, tiny.spec(model_folder()), setting)
-
-
-def test_an_adapter_is_refused_as_a_model(model_folder, tmp_path):
-    adapted(ALONE, tiny.spec(model_folder())).export(tmp_path)
-    with pytest.raises(InputError, match=r"only an adapter.*--merge"):
-        find_model(str(tmp_path), with_weights=True)
 
 
 def test_only_an_engine_that_applies_all_of_an_adapter_is_sent_one():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forge.config.algorithms import schema_of
-from forge.config.model import ModelSpec, find_model, find_tokenizer
+from forge.config.model import ModelSpec, find_model, find_tokenizer, is_adapter
 from forge.config.model_files import ModelFiles
 from forge.config.paths import expanded
 from forge.config.schema import LoraConfig
@@ -105,5 +105,7 @@ def _inputs(state: disk.State, with_weights: bool) -> tuple[ModelSpec, str | Non
         return path if path and os.path.exists(path) else state.config[key]
 
     seed = state.config["seed"] if state.config.get("init") == "random" else None
-    model = find_model(found("model"), with_weights and seed is None)
-    return ModelSpec(model, find_tokenizer(found("tokenizer") or model), random_seed=seed), found("chat_template")
+    # An adapter whose merged model is gone is merged again, since that has a config of its own.
+    model = find_model(found("model"), seed is None and (with_weights or is_adapter(found("model"))))
+    tokenizer = find_tokenizer(found("tokenizer") or state.config["model"])
+    return ModelSpec(model, tokenizer, random_seed=seed), found("chat_template")

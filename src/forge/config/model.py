@@ -1,7 +1,10 @@
 """The model of a run once its names are resolved, and finding its files."""
 
+import fcntl
 import hashlib
 import json
+import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +13,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from forge.config import snapshot
+from forge.config.model_files import MERGED_FROM
 from forge.config.paths import expanded
 from forge.config.schema import LoraConfig
 from forge.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]
+_ADAPTER_CONFIG, _ADAPTER_FILES = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
 _TOKENIZER_FILES = ["tokenizer*", "vocab.*", "*.model", "*.tiktoken"]
 _BLOCKS, _BLOCK_BYTES = 64, 4096
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -36,24 +41,112 @@ class ModelSpec:
     fixed_rope: bool = True
     """LongRoPE's factors follow `max_tokens` and not each sequence's length, as they must under a KV cache."""
 
+    @property
+    def is_merged(self) -> bool:
+        """Whether the model is a peft adapter that `find_model` has merged into its base."""
+        return Path(snapshot.model_folder(self.folder), MERGED_FROM).is_file()
+
+    @property
+    def weights_folder(self) -> str:
+        """Where to read the weights now. A merged adapter has bfloat16 ones of its own, as a cast would lose it."""
+        folder = snapshot.model_folder(self.folder)
+        return f"{folder}/bfloat16" if self.dtype == "bfloat16" and self.is_merged else folder
+
 
 def find_model(name: str, with_weights: bool) -> str:
-    """The folder of a model, downloaded if `name` is on the Hugging Face hub."""
-    folder = _fetch("model", name, _SMALL_FILES)
-    if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise InputError(f"model={name} is only an adapter; `forge export RUN --merge` makes it a whole model")
-        raise InputError(f"model={name} has no config.json")
-    if with_weights and not any(any(_fetch("model", name, [files]).glob(files)) for files in _WEIGHT_FILES):
-        raise InputError(f"model={name} has no weights; set init=random to train from its config alone")
+    """The folder of a whole model, downloaded if `name` is on the Hugging Face hub.
+
+    For a peft adapter it is the folder of the merged model, or without weights that of the base model.
+    """
+    if not is_adapter(name):
+        return _find_whole("model", name, with_weights)
+    settings = _read_json(_fetch("model", name, _SMALL_FILES) / _ADAPTER_CONFIG)
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(f"model={name} is an adapter for {settings['task_type']}, not for a causal language model")
+    if settings.get("num_virtual_tokens"):
+        raise InputError(f"model={name} is a {settings.get('peft_type')} adapter, which cannot be merged into weights")
     if with_weights:
-        refuse_adapter(str(folder))
+        adapter = _fetch("model", name, [*_ADAPTER_FILES, *_WEIGHT_FILES])
+        if any(any(adapter.glob(files)) for files in ("model*.safetensors", "pytorch_model*.bin")):
+            refuse_adapter(str(adapter))
+        if not any((adapter / file).is_file() for file in _ADAPTER_FILES):
+            raise InputError(f"model={name} has {_ADAPTER_CONFIG}, but no {_ADAPTER_FILES[0]}")
+    key = "base_model_name_or_path"
+    try:
+        if settings.get(key) in (None, "", "init=random"):
+            raise InputError(f"{key} names no model")
+        base = _find_whole(key, settings[key], with_weights, settings.get("revision"))
+        if with_weights and "quantization_config" in read_model_config(base):
+            raise InputError(f"{key}={settings[key]} is quantized; name its full-precision weights there")
+    except InputError as error:
+        raise InputError(f"model={name} is an adapter, and in its {_ADAPTER_CONFIG} {error}") from None
+    return _merged(name, adapter, base) if with_weights else base
+
+
+def is_adapter(name: str) -> bool:
+    return (_fetch("model", name, _SMALL_FILES) / _ADAPTER_CONFIG).is_file()
+
+
+def _find_whole(key: str, name: str, with_weights: bool, revision: str | None = None) -> str:
+    folder = _fetch(key, name, _SMALL_FILES, revision)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{key}={name} has no config.json")
+    if with_weights and not any(any(_fetch(key, name, [files], revision).glob(files)) for files in _WEIGHT_FILES):
+        raise InputError(f"{key}={name} has no weights; set init=random to train from its config alone")
     return str(folder)
+
+
+def _merged(name: str, adapter: Path, base: str) -> str:
+    """Merge once, into a folder of the Hugging Face cache that is named for what went in, and is whole or missing."""
+    from huggingface_hub import constants
+
+    try:
+        digest = _merge_digest(adapter, base)
+        folder = Path(constants.HF_ASSETS_CACHE, "forge", "merged", digest[:16]).resolve()
+        if folder.is_dir():
+            return str(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if folder.is_dir():  # Another run has merged it meanwhile.
+                return str(folder)
+            print(f"Merging the adapter {name} with its base model, into {folder}", file=sys.stderr)
+            shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
+            try:
+                # The controller has no torch. The process keeps the lock, in case it outlives this one.
+                command = [sys.executable, "-m", "forge.training.merging", str(adapter), base, str(partial), digest]
+                ended = subprocess.run(command, capture_output=True, text=True, pass_fds=[lock.fileno()])
+                if ended.returncode:
+                    killed = "its process was killed, perhaps for lack of memory: it holds the model in float32"
+                    cause = killed if ended.returncode < 0 else ended.stderr.strip().rpartition("\n")[2]
+                    raise InputError(f"model={name} cannot be merged into {base}: {cause}")
+                if _merge_digest(adapter, base) != digest:
+                    raise InputError(f"model={name} changed while it was being merged; run the command again")
+                return str(partial.rename(folder))
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"model={name} cannot be merged: {error}") from None
+
+
+def _merge_digest(adapter: Path, base: str) -> str:
+    """The digest of all that decides a merged model. The adapter and its base may move."""
+    settings = _read_json(adapter / _ADAPTER_CONFIG) | {"base_model_name_or_path": weights_checksum(base)}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    files = [
+        *(adapter / file for file in _ADAPTER_FILES),
+        Path(base, "config.json"),
+        Path(base, "generation_config.json"),
+    ]
+    for path in filter(Path.is_file, files):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def refuse_adapter(folder: str) -> None:
     """transformers would attach it, and no file says whether the weights beside it have it merged in already."""
-    if Path(folder, "adapter_config.json").is_file():
+    if Path(folder, _ADAPTER_CONFIG).is_file():
         raise InputError(
             f"{folder} holds both whole weights and adapter_config.json, and the adapter may or may not be merged into "
             "them. To train the whole weights as they are, use a folder without adapter_config.json; if they lack the "
@@ -62,20 +155,26 @@ def refuse_adapter(folder: str) -> None:
 
 
 def find_tokenizer(name: str) -> str:
+    """An adapter that has no tokenizer takes its base model's."""
     folder = _fetch("tokenizer", name, _SMALL_FILES)
-    if not any(any(folder.glob(files)) for files in _TOKENIZER_FILES):
-        raise InputError(f"{name} has no tokenizer; set tokenizer to a name or a folder that has one")
-    return str(folder)
+    if any(any(folder.glob(files)) for files in _TOKENIZER_FILES):
+        return str(folder)
+    if (folder / _ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        return find_tokenizer(find_model(name, with_weights=False))
+    raise InputError(f"{name} has no tokenizer; set tokenizer to a name or a folder that has one")
 
 
 def read_model_config(folder: str) -> dict[str, Any]:
     """The language model's part of `config.json`, without importing transformers."""
-    path = Path(snapshot.model_folder(folder), "config.json")
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not JSON: {error}") from None
+    config = _read_json(Path(snapshot.model_folder(folder), "config.json"))
     return config | (config.get("text_config") or {})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
 
 
 def check_stored_types(folder: str) -> None:
@@ -107,6 +206,8 @@ def refuse_quantized(path: Path, name: str, kind: str, is_float: bool) -> None:
 def weights_checksum(folder: str) -> str:
     """Of blocks from all over the weights' files, which tells a model from one that has been trained further."""
     digest, folder = hashlib.sha256(), snapshot.model_folder(folder)
+    if (merged_from := Path(folder, MERGED_FROM)).is_file():  # A merge on another machine may differ in the last bits.
+        return merged_from.read_text()
     for path in sorted(path for files in _WEIGHT_FILES for path in Path(folder).glob(files)):
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -116,7 +217,7 @@ def weights_checksum(folder: str) -> str:
     return digest.hexdigest()
 
 
-def _fetch(key: str, name: str, patterns: list[str]) -> Path:
+def _fetch(key: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
     if (path := expanded(name)).is_dir():
         return path.resolve()
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists():
@@ -129,7 +230,7 @@ def _fetch(key: str, name: str, patterns: list[str]) -> Path:
     quiet = patterns is _SMALL_FILES or not sys.stderr.isatty()
     try:
         (disable_progress_bars if quiet else enable_progress_bars)()
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # The hub raises its own errors and those of its HTTP library.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(f"{key}={name} is not a folder, and the Hugging Face hub did not give it: {cause}") from None

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from forge.errors import InputError
 
-_CONFIG = ("config.json", "generation_config.json")
+MERGED_FROM = "starting_adapter.sha256"
+"""In the folder of a merged adapter, the digest of that adapter and of its base model."""
+_CONFIG = ("config.json", "generation_config.json", MERGED_FROM)
 _TOKENIZER = (
     "config.json",
     "tokenizer*.json",

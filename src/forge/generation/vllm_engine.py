@@ -43,7 +43,7 @@ class VllmEngine:
             os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
         self._recorded = layers_with_experts(spec) if router_replay else []
         arguments = {
-            "model": spec.folder,
+            "model": spec.weights_folder,
             "dtype": spec.dtype,
             "load_format": "dummy",
             "skip_tokenizer_init": True,

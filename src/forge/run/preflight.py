@@ -195,6 +195,8 @@ def _find_model(config: AnyConfig, dtype: str) -> tuple[ModelSpec, SettledLength
     tokenizer = find_tokenizer(config.tokenizer or config.model)
     lengths, seed = settle_lengths(config, settings, tokenizer), config.seed if config.init == "random" else None
     spec = ModelSpec(folder, tokenizer, dtype, lengths.max_tokens, seed, fixed_rope=isinstance(config, Config))
+    if spec.is_merged and config.trainer.lora.rank and config.trainer.lora.export == "adapter":
+        notice(f"the run exports merged weights, as its new adapter fits only on top of the adapter {config.model}")
     return spec, lengths
 
 

@@ -27,7 +27,7 @@ def export_checkpoint(source: Checkpoint, spec: ModelSpec, config: LoraConfig, t
     if config.rank:
         lora.add_adapters(model, config, torch.float32)
         adapters = dict(_read(source.path, lora.adapters_of(model)))
-        if config.export == "adapter":
+        if config.export == "adapter" and not spec.is_merged:
             export.save_adapter(adapters, spec, config, source.state.config["model"], template, to)
             return
         source.state.require_weights(weights_checksum(spec.folder), spec.folder)

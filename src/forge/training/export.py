@@ -37,7 +37,7 @@ def save_model(weights: Weights, spec: ModelSpec, template: str | None, folder: 
     """Write whole weights, in the model's order, and the tokenizer with the chat template that the run used."""
     model = skeleton(spec)
     model.config.architectures = [type(model).__name__]
-    with _writing(folder) as folder:
+    with writing(folder) as folder:
         model.config.save_pretrained(folder)
         _save_weights((revert_weight_conversion(model, block) for block in by_block(weights)), folder)
         # transformers refuses to save some generation configs that it loads, so the original is copied.
@@ -50,7 +50,7 @@ def save_model(weights: Weights, spec: ModelSpec, template: str | None, folder: 
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[Path]:
+def writing(folder: Path) -> Iterator[Path]:
     """The path to write a model to, which a rename of the run's folder does not affect."""
     try:
         folder.mkdir(exist_ok=True)
@@ -142,7 +142,7 @@ def save_adapter(
     if {name: t.shape for name, t in tensors.items()} != {name: t.shape for name, t in lora.adapters_of(model).items()}:
         raise RuntimeError(f"peft {peft.__version__} lays this adapter out in another way; export it merged")
     state = {f"base_model.model.{name}": tensor.contiguous() for name, tensor in tensors.items()}
-    with _writing(folder) as folder:
+    with writing(folder) as folder:
         wrapped.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
         load_tokenizer(spec.tokenizer_folder, template).save_pretrained(folder)

@@ -90,9 +90,7 @@ class Optimizer:
             average, square = (moment.float() for moment in pieces[2:])
             self._update(rate, [pieces[0]], [pieces[1]], [count.clone()], [average], [square])
             for moment, exact in zip(pieces[2:], (average, square), strict=True):
-                bits = exact.view(torch.int32)
-                bits.add_(torch.empty_like(bits).random_(1 << 16, generator=generator)).bitwise_and_(-1 << 16)
-                moment.copy_(exact)
+                moment.copy_(round_stochastically(exact, generator))
         count += 1
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
@@ -102,3 +100,10 @@ class Optimizer:
             moments = {key: torch.zeros_like(own, dtype=dtype) for key in ("exp_avg", "exp_avg_sq")}
             self._state[parameter] = {"step": own.new_zeros(()), **moments}
         return self._state[parameter]
+
+
+def round_stochastically(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Round a float32 tensor in place to values of bfloat16, up or down at random, so that it is right on average."""
+    bits = tensor.view(torch.int32)
+    bits.add_(torch.empty_like(bits).random_(1 << 16, generator=generator)).bitwise_and_(-1 << 16)
+    return tensor

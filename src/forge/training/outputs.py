@@ -43,7 +43,7 @@ def save(model: nn.Module, world: World, spec: ModelSpec, config: TrainingConfig
     """Rank 0 writes the float32 weights, or the adapter, and the tokenizer."""
     settings = config.trainer.lora
     adapters = dict(gathered(model, world, lora.adapters_of(model)))
-    if settings.rank and settings.export == "adapter":
+    if settings.rank and settings.export == "adapter" and not spec.is_merged:
         if world.rank == 0:
             export.save_adapter(adapters, spec, settings, config.model, config.chat_template, folder)
         return

@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import load_state_dict
 
-from forge.config import snapshot
 from forge.config.model import ModelSpec, check_stored_types, read_model_config, refuse_adapter, refuse_quantized
 from forge.errors import InputError
 from forge.observability import notice
@@ -31,7 +30,7 @@ _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layer
 def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
     """They are the same in every process. `config` is the model's, as transformers has loaded it."""
     if spec.random_seed is None:
-        _read(snapshot.model_folder(spec.folder), config, dtype, receive)
+        _read(spec.weights_folder, config, dtype, receive)
         return
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
