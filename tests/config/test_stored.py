@@ -145,4 +145,5 @@ def test_a_secret_that_looks_like_a_reference_is_refused_unseen_and_may_be_escap
         with pytest.raises(InputError, match=r"provisioner\.env\.X") as refusal:
             load(tree, *overrides)
         assert SECRET not in str(refusal.value)
-    assert load({}, "provisioner.env.X=" + value.replace("${", "\\${")).provisioner.env == {"X": value}
+    config = load({}, "provisioner.env.X=" + value.replace("${", "\\${"))
+    assert (config.provisioner.env, stored(config)["provisioner"]["env"]) == ({"X": value}, {"X": "???"})

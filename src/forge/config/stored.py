@@ -19,6 +19,7 @@ KeyPath = tuple[Any, ...]
 
 _ENV: KeyPath = ("provisioner", "env")
 _PRIVATE = re.compile(r"(?<!\\)\$\{(?=oc\.env:|provisioner\.env\.)")
+_UNESCAPED = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 
 class _Reference(NamedTuple):
@@ -40,7 +41,8 @@ def note_references(unresolved: Tree, config: TrainingConfig) -> None:
     values = asdict(config)
 
     def note(path: KeyPath, text: Any) -> Any:
-        if _is_interpolation(text) and _resolve(without, path, MISSING) != _resolve(whole, path, None):
+        is_reference = isinstance(text, str) and _UNESCAPED.search(text)
+        if is_reference and _resolve(without, path, MISSING) != _resolve(whole, path, None):
             _references[path] = _Reference(text, reduce(getitem, path, values))
         return text
 
@@ -54,10 +56,10 @@ def references_in(unresolved: Tree) -> dict[KeyPath, Any]:
     def escape(_: KeyPath, value: Any) -> Any:
         return _PRIVATE.sub(r"\\\g<0>", value) if _is_interpolation(value) else value
 
-    escaped, found = OmegaConf.create(_mapped(unresolved, escape)), {}
+    filled_in, found = OmegaConf.create(_mapped(unresolved, escape)), {}
 
     def note(path: KeyPath, value: Any) -> Any:
-        if not isinstance(value, dict) and _PRIVATE.search(str(filled := _resolve(escaped, path, value))):
+        if not isinstance(value, dict) and _PRIVATE.search(str(filled := _resolve(filled_in, path, value))):
             found[path] = filled
         return value
 
@@ -73,10 +75,14 @@ def stored(config: TrainingConfig) -> Tree:
             return text
         if path[:-1] == _ENV:
             return MISSING
-        # Text that only looks like an interpolation must not become one when the file is loaded.
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return escaped(value) if isinstance(value, str) else value
 
     return _mapped(asdict(config), store)
+
+
+def escaped(tree: Any) -> Any:
+    """A value or a tree in which text that only looks like an interpolation does not become one when it is loaded."""
+    return _mapped(tree, lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if isinstance(text, str) else text)
 
 
 def resolved(tree: Tree, schema: type) -> Tree:
@@ -91,7 +97,7 @@ def resolved(tree: Tree, schema: type) -> Tree:
         if (value := _resolve(source, path, text)) != text:
             # Within a list or a dict nothing has a type.
             with suppress(OmegaConfBaseException, LookupError, TypeError):
-                OmegaConf.update(typed, ".".join(path), value, merge=False)
+                OmegaConf.update(typed, ".".join(path), escaped(value), merge=False)
                 return _resolve(typed, path, value)
         return value
 
