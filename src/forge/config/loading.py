@@ -53,6 +53,15 @@ def load_config(name: str, overrides: Sequence[str] = (), recipes: Path | None =
     return config
 
 
+def find_output_dir(name: str, overrides: Sequence[str], recipes: Path | None) -> str:
+    """The `output_dir` of a config whose schema is not at hand."""
+    path = _find(name, Path(), recipes, "--config")
+    layers = [*_read_with_parents(path, recipes, (), TrainingConfig), *map(parse_override, overrides)]
+    with _explained(f"{path}: "):
+        merged = OmegaConf.merge(dataclasses.asdict(TrainingConfig()), *(tree for _, tree in layers))
+        return merged.output_dir or f"runs/{path.stem}"
+
+
 def build(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str = "") -> Any:
     """Merge (origin, tree) layers, later ones winning, into an instance of the dataclass `schema`."""
     return _instance(_merged(schema, layers, prefix), prefix)
@@ -142,7 +151,7 @@ def _translated(layers: list[tuple[str, Tree]], schema: type) -> tuple[list[tupl
 
 def _find(name: str, folder: Path, recipes: Path | None, where: str) -> Path:
     path = folder / expanded(name)
-    if path.is_file():
+    if path.is_file() or name == os.devnull:
         return path
     bundled = {recipe.stem: recipe for recipe in recipes.glob("*.yaml")} if recipes else {}
     # `sft/quickstart` is how commands that serve every app name a recipe.

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from forge.errors import InputError
 
+IN_MEMORY = "in_memory"
+"""In a run's folder, the rows and functions that `forge.train` was given, each in a folder named for its contents."""
+
 
 def expanded(text: str) -> Path:
     """The path with `~` expanded. One that the system cannot even look for is an error, unlike a missing one."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
@@ -14,7 +15,7 @@ from typing import Any
 import yaml
 
 from forge.config.algorithms import SameConfig, schema_of
-from forge.config.paths import expanded
+from forge.config.paths import IN_MEMORY, expanded
 from forge.config.schema import AUTO, Config, LossConfig, TrainingConfig
 from forge.config.snapshot import Snapshot
 from forge.config.stored import environment_digests, resolved
@@ -246,6 +247,8 @@ def _resolved(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _resolved(item) if key == "fn" else item for key, item in value.items()}
     if isinstance(value, str):
+        if found := re.fullmatch(rf".*/{IN_MEMORY}/[0-9a-f]{{16}}/(.*)", value):
+            return found[1]  # Its folder changes with its contents, which the digests compare.
         file, colon, function = value.rpartition(":") if ".py:" in value else (value, "", "")
         if os.path.exists(path := os.path.expanduser(file)):
             return os.path.realpath(path) + colon + function
