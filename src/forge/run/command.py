@@ -45,6 +45,9 @@ def launch(
 
     A loop alone is an algorithm with the default schema, objective and data set.
     """
+    with suppress(RuntimeError):  # No loop is running.
+        asyncio.get_running_loop()
+        raise InputError("launch takes over its process, so it cannot run in an event loop; use forge.train")
     algorithm = algorithm if isinstance(algorithm, Algorithm) else Algorithm(algorithm)
     names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml"))) if recipes else "none"
     module = sys.modules[algorithm.loop.__module__]
