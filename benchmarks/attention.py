@@ -18,7 +18,7 @@ _CALLS = 20
 
 
 def compare(prompt: int, response: int) -> None:
-    batch, shape = MicroBatch().add([0] * prompt, [[0] * response] * GROUP_SIZE), QWEN3_1_7B
+    batch, shape = MicroBatch().add([0] * prompt, [[n] * response for n in range(GROUP_SIZE)]), QWEN3_1_7B
     heads = shape.num_attention_heads, shape.num_key_value_heads, shape.num_key_value_heads
     inputs = [
         torch.randn(1, len(batch), count, shape.head_dim, device="cuda").bfloat16().transpose(1, 2).requires_grad_()

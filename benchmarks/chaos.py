@@ -22,8 +22,9 @@ from benchmarks.chaos_faults import KINDS, PATIENCE_S, Fault, Saboteur, draw, no
 from benchmarks.chaos_traps import FOLDER_VARIABLE
 from tests.run.command import SAMPLE_REWARDS, Command, read_faults, read_lines, tiny_config
 
-ROLES = ("policy", "ref_model", "reward_actor", "dataset", "replay_buffer", "storage_volume", "trainer")
+ROLES = ("policy", "ref_model", "reward_actor", "environment", "dataset", "replay_buffer", "storage_volume", "trainer")
 STEPS_PER_FAULT = 3
+ENVIRONMENT = "environment={fn: tests.environments.samples:Countdown, workers: 1}"
 SETTINGS = (
     f"rewards=[{SAMPLE_REWARDS}:unhurried]",
     "dataset.shuffle=false",
@@ -44,13 +45,19 @@ class Scenario:
 
     @property
     def roles(self) -> list[str]:
-        return [role for role in ROLES if role != "storage_volume" or self.env]
+        used = {"storage_volume": self.env, "environment": ENVIRONMENT in self.settings}
+        return [role for role in ROLES if used.get(role, True)]
 
 
 SCENARIOS = {
     "shared_memory": Scenario(),
     "rpc": Scenario(
-        ("weight_sync={transport: torchstore, delta: true}", "services.policy.num_replicas=2"),
+        (
+            "weight_sync={transport: torchstore, delta: true}",
+            "services.policy.num_replicas=2",
+            ENVIRONMENT,
+            "max_res_tokens=32",
+        ),
         {"TORCHSTORE_RDMA_ENABLED": "0"},
         age=1,
     ),
@@ -109,7 +116,7 @@ def check(run: Command, rows: Sequence[dict], steps: int, age: int) -> None:
     trained = [(episode["step"], episode["group"], episode["prompt"]) for episode in episodes]
     expected = [(n // 3 + 1, n % 3, rows[n % len(rows)]["prompt"]) for n in range(3 * steps) for _ in range(4)]
     assert trained == expected, "a prompt was skipped or trained twice"
-    assert all(0 <= e["step"] - 1 - version <= age for e in episodes for version in e["policy_versions"])
+    assert all(0 <= e["step"] - 1 - version <= age for e in episodes for version in {*e["policy_versions"]} - {None})
     assert not (left := [*run.folder.glob(".*"), *run.folder.glob("*/.*")]), left
 
 

@@ -22,10 +22,11 @@ FOLDER_VARIABLE = "CHAOS_FOLDER"
 PLACES = {
     ("policy", "work"): ["forge.actors.policy:PolicyActor._request"],
     ("ref_model", "work"): ["forge.training.reference:Reference.score"],
-    ("reward_actor", "work"): ["forge.rewards.grader:Grader.score"],
+    ("reward_actor", "work"): ["forge.rewards.grader:Grader.verdicts"],
+    ("environment", "work"): ["forge.environments.responder:Responder.answer"],
     ("dataset", "work"): ["forge.data.prompts:PromptSet.at"],
     ("replay_buffer", "work"): ["forge.rl.buffer:Buffer.add", "forge.rl.buffer:Buffer.take"],
-    ("trainer", "work"): ["forge.training.trainer:Trainer._targets"],
+    ("trainer", "work"): ["forge.rl.objective:PolicyObjective.advantages"],
     ("policy", "sync"): ["forge.weights.buckets:Reader.blocks", "forge.weights.buckets:Reader.finish"],
     ("trainer", "sync"): [
         "forge.weights.shared_memory:SharedMemoryChannel._stamp",
@@ -98,4 +99,4 @@ if __name__ == "__main__":
     from forge.controller import provisioner
 
     provisioner.Agent = chaos_traps.TrappingAgent
-    main.launch(main.grpo)
+    main.launch(main.ALGORITHM)

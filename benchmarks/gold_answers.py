@@ -16,13 +16,14 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import islice, starmap
 
-from forge.actors.reward import RewardActor
+from forge.actors.reward import Answers, RewardActor
 from forge.config.schema import Config, DatasetConfig
 from forge.controller import shutdown
 from forge.controller.service import Service
 from forge.data.rows import Row, read_rows
 from forge.errors import InputError
-from forge.rl.types import Episode, Group, Prompt, Slot
+from forge.rewards.calling import Problem, Response
+from forge.rewards.grader import Score
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,11 @@ def file_cases(path: str) -> Iterator[tuple[Row, list[Case]]]:
     print(f"{path}: {rows} rows, {len(answers)} distinct answers, of which {numbers} are plain numbers")
 
 
-async def scored(service: Service, path: str) -> AsyncIterator[tuple[Row, list[Case], Group]]:
-    async def score(row: Row, cases: list[Case]) -> tuple[Row, list[Case], Group]:
-        episodes = tuple(Episode((), (), (), response=case.response, truncated=case.truncated) for case in cases)
-        return row, cases, await service.score.route(Group(Prompt(Slot(1, 0), row, (), held_out=True), episodes))
+async def scored(service: Service, path: str) -> AsyncIterator[tuple[Row, list[Case], list[Score]]]:
+    async def score(row: Row, cases: list[Case]) -> tuple[Row, list[Case], list[Score]]:
+        responses = [Response(case.response, truncated=case.truncated) for case in cases]
+        verdicts, _ = await service.verdicts.route(Answers(Problem(row.prompt, row.target, row.columns), (), responses))
+        return row, cases, (await service.held_out_scores.route(verdicts))[0]
 
     waiting = file_cases(path)
     while some := list(islice(waiting, 64)):
@@ -145,12 +147,12 @@ async def check(paths: list[str], workers: int) -> int:
     try:
         for path in paths:
             sent, passed = Counter(), Counter()
-            async for row, cases, group in scored(service, path):
-                for case, episode in zip(cases, group.episodes, strict=True):
+            async for row, cases, scores in scored(service, path):
+                for case, given in zip(cases, scores, strict=True):
                     sent[case.score, case.form] += 1
-                    passed[case.score, case.form] += episode.reward == case.score
-                    if episode.reward != case.score:
-                        print(f"{row.source}: {case.form}: {case.response[-120:]!r} scored {episode.reward}")
+                    passed[case.score, case.form] += given.total == case.score
+                    if given.total != case.score:
+                        print(f"{row.source}: {case.form}: {case.response[-120:]!r} scored {given.total}")
             for score in (1, 0):
                 forms = [key for key in sent if key[0] == score]
                 print(f"  must score {score}: {sum(map(passed.get, forms))} of {sum(map(sent.get, forms))}")

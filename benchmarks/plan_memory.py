@@ -24,8 +24,7 @@ from forge.config.schema import Config
 from forge.data.rows import Row
 from forge.planning.memory import GIB, Compute, trainer_memory
 from forge.planning.shape import read_shape
-from forge.planning.workload import longest_sequence
-from forge.rl.types import Batch, Episode, Group, Prompt, Slot
+from forge.rl import Batch, Completion, Episode, Group, PolicyObjective, Prompt, Slot
 from forge.training.trainer import Trainer
 from forge.training.world import World
 
@@ -117,17 +116,17 @@ def compare(run: Run, fake: bool) -> tuple[float, int, int]:
         config = config_of([*overrides.split(), *["trainer.backend.experts=torch_mm"] * fake])
         parts = dict(trainer_memory(config, read_shape(folder), Compute("bfloat16", on_gpu=True)).parts)
         parts.pop("dispatch buffers", None)  # They are not torch's.
-        spec = ModelSpec(folder, folder, "bfloat16", longest_sequence(config), random_seed=0)
+        spec = ModelSpec(folder, folder, "bfloat16", config.batch_shape().longest, random_seed=0)
         if fake:
             from benchmarks.fake_gpu import counting, fake_world
 
             with fake_world(config.actors.trainer.ranks) as world, counting() as live:
-                trainer = Trainer(config, spec, world)
+                trainer = Trainer(config, spec, world, PolicyObjective(config))
                 trainer.state()  # It makes the moments, as a first step would.
                 live.peak = live.now
                 trainer.backward(full_batch(config, 1).groups)
             return sum(parts.values()), live.peak, 0
-        trainer = Trainer(config, spec, World.join())
+        trainer = Trainer(config, spec, World.join(), PolicyObjective(config))
         for step in (1, 2):
             torch.cuda.reset_peak_memory_stats()
             trainer.train_step(full_batch(config, step))
@@ -156,11 +155,10 @@ def full_batch(config: Config, step: int, vocabulary: int = 100_000) -> Batch:
         return tuple(random.choices(range(vocabulary), k=count))
 
     def group(index: int) -> Group:
-        count = config.max_res_tokens
-        episodes = (
-            Episode(ids(count), (-12.0,) * count, (step - 1,) * count, advantage=1.0) for _ in range(config.group_size)
-        )
-        return Group(Prompt(Slot(step, index), Row("", None, {}, ""), ids(config.max_req_tokens)), tuple(episodes))
+        prompt, count = ids(config.max_req_tokens), config.max_res_tokens
+        drawn = (Completion.of(prompt, ids(count), [-12] * count, [step - 1] * count) for _ in range(config.group_size))
+        episodes = tuple(Episode((completion.sample,), advantage=1.0) for completion in drawn)
+        return Group(Prompt(Slot(step, index), Row("", None, {}, ""), prompt), episodes)
 
     return Batch(step, tuple(map(group, range(config.prompts_per_step))))
 

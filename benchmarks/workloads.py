@@ -69,8 +69,8 @@ class Workload:
         dtype, shape = getattr(torch, self.dtype), self.shape
         model = empty_model(ModelSpec(str(folder), str(folder), self.dtype), torch.device("meta"))
         count, prompt, response = FlopCounter(model), [0] * self.prompt_tokens, [0] * self.mean_response_tokens
-        # A forward pass is a third of training.
-        whole = self.prompts * count(MicroBatch().add(prompt, [response] * GROUP_SIZE)) / 3
+        # A forward pass is a third of training. Responses that began alike would be computed once.
+        whole = self.prompts * count(MicroBatch().add(prompt, [[n, *response[1:]] for n in range(GROUP_SIZE)])) / 3
         prefill = self.prompts * count(MicroBatch().add(prompt, [[0]])) / 3
 
         token_values = 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim

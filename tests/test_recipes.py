@@ -7,14 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from forge.training.supervised import SupervisedObjective
 
 from benchmarks.shapes import MODELS
-from forge.config.schema import Config, ParallelismConfig
+from forge.config.schema import ParallelismConfig
 from forge.observability import metrics
 from forge.observability.gate_syntax import parse_gate
 from forge.rl.types import Batch
-from forge.run.algorithm import load_any
+from forge.run.algorithm import find_algorithm, load_any
 from forge.run.forecast import forecast
 from forge.training.trainer import Trainer
 from tests import plain, tiny
@@ -26,13 +25,16 @@ ROOT = Path(__file__).parents[1]
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("apps/*/*.yaml"))
 
 
-def shape_of(config):
-    return MODELS[re.sub(r".*/|-(Instruct|Base|bf16)$", "", config.model)]
+def shape_of(model):
+    return MODELS[re.sub(r".*/|-(Instruct|Base|bf16)$", "", model)]
 
 
 def planned(folder, name, *overrides):
-    (folder / "config.json").write_text(json.dumps(shape_of(load_any(name))))
-    return forecast(load_any(name, [f"model={folder}", *overrides]), "h100-80gb")
+    for key in {"model", "teacher"} & (keys := vars(load_any(name))).keys():
+        (folder / key).mkdir()
+        (folder / key / "config.json").write_text(json.dumps(shape_of(keys[key])))
+        overrides += (f"{key}={folder / key}",)
+    return forecast(load_any(name, overrides), "h100-80gb")
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -44,15 +46,14 @@ def test_a_recipe_keeps_the_rules_and_fits_its_gpus(tmp_path, name):
     assert mesh["dp_replicate"] * mesh["dp_shard"] == config.actors.trainer.ranks
     assert mesh["ep"] * mesh["ep_shard"] == mesh["dp_shard"] or mesh["ep"] == 1
     # No rank is left without a part of the batch.
-    units = config.prompts_per_step if isinstance(config, Config) else config.rows_per_step
-    assert units >= config.actors.trainer.ranks // mesh["cp"]
+    assert config.batch_shape().groups >= config.actors.trainer.ranks // mesh["cp"]
     # Speed and memory are left to the plan, whose full micro-batch suits tensor cores on every rank.
     assert not any(why.endswith("as configured") for why in plan["chosen"].values())
     assert int(plan["chosen"]["trainer.max_tokens_per_microbatch"].partition(",")[0]) % 64 == trainer.lora.rank % 8 == 0
     # Only `auto` compares the kernels with torch before it trains on them.
     assert trainer.backend.dispatcher == "auto"
     # `auto` takes the grouped GEMM only for such sizes.
-    assert shape_of(config)["hidden_size"] % 8 == shape_of(config).get("moe_intermediate_size", 0) % 8 == 0
+    assert shape_of(config.model)["hidden_size"] % 8 == shape_of(config.model).get("moe_intermediate_size", 0) % 8 == 0
 
 
 def test_deepseek_asks_for_no_more_nodes_than_it_needs(tmp_path):
@@ -71,29 +72,37 @@ def scaled_down(name):
     return math.lcm(small.ep * small.dp_replicate * shards, small.cp), replace(config, trainer=trainer)
 
 
+def with_frozen_models(group):
+    """The reference is the sampler, and the teacher finds every token less likely."""
+    own = [sample.values["logprobs"] for sample in group.samples]
+    return group.with_values("ref_logprobs", own).with_values("teacher_logprobs", [values - 1 for values in own])
+
+
 def losses(world, cases):
     """This rank's part of each step's loss, on one batch."""
     results = []
-    for config, folder, groups in cases:
-        is_grpo = isinstance(config, Config)
-        trainer = Trainer(config, tiny.spec(folder), world, None if is_grpo else SupervisedObjective())
+    for config, folder, objective, groups in cases:
+        trainer = Trainer(config, tiny.spec(folder), world, objective)
         results.append([])
         for step in range(1, config.steps + 1):
             trainer.train_step(Batch(step, groups))
-            results[-1].append(metrics.drain().results().get(f"rl_trainer/avg_{'grpo' if is_grpo else 'sft'}_loss", 0))
+            results[-1].append(metrics.drain().results().get(objective.metric, 0))
     return results
 
 
 @pytest.mark.parametrize("ranks", [1, *(pytest.param(n, marks=pytest.mark.actors) for n in (2, 4))])
 def test_a_recipe_trains_a_tiny_model_of_its_architecture(model_folder, ranks):
     cases = []
-    for size, config in map(scaled_down, RECIPES):
+    for name, (size, config) in zip(RECIPES, map(scaled_down, RECIPES), strict=True):
         assert size in (1, 2, 4)
         if size == ranks:
-            folder = model_folder(shape_of(config)["model_type"])
+            folder = model_folder(shape_of(config.model)["model_type"])
             groups = plain.on_policy(plain.load(folder), tiny.groups(), 1.0)
-            groups = [group.with_each("ref_logprobs", [e.logprobs for e in group.episodes]) for group in groups]
-            cases.append((config, folder, randomly_routed(folder, groups) if config.trainer.router_replay else groups))
+            groups = [with_frozen_models(group) for group in groups]
+            if name.startswith("dpo/"):
+                groups = [replace(group, episodes=group.episodes[:2]) for group in groups if group.episodes[1:]]
+            groups = randomly_routed(folder, groups) if config.trainer.router_replay else groups
+            cases.append((config, folder, find_algorithm(name.partition("/")[0])[0].objective(config), groups))
     by_rank = [losses(ALONE, cases)] if ranks == 1 else on_ranks(ranks, losses, cases)
     assert cases
     for (config, *_), parts in zip(cases, zip(*by_rank, strict=True), strict=True):

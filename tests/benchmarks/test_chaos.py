@@ -1,10 +1,11 @@
 """A short form of the chaos benchmark, and that its draws and its checks do what they say."""
 
+import pkgutil
 import random
 
 import pytest
 
-from benchmarks import chaos
+from benchmarks import chaos, chaos_traps
 from benchmarks.chaos_faults import KINDS, Fault, draw
 from tests.run.command import tiny_config
 
@@ -32,6 +33,10 @@ def test_a_seed_fixes_the_faults_and_they_cover_every_role_kind_and_moment():
     faults = [fault for burst in bursts for fault in burst]
     assert {(fault.role, fault.kind) for fault in faults} == {(role, kind) for role in chaos.ROLES for kind in KINDS}
     assert {fault.moment for fault in faults} >= {"random", "work", "sync", "save", "recovery", "start", "birth"}
+
+
+def test_every_trap_is_in_a_function_that_exists():
+    assert all(callable(pkgutil.resolve_name(place)) for places in chaos_traps.PLACES.values() for place in places)
 
 
 def test_the_table_gives_the_median_and_the_most_of_the_times_that_are_known():

@@ -30,6 +30,23 @@ def test_later_parents_then_the_file_then_overrides_win(tmp_path):
     assert config.rewards == ["a", {"fn": "b"}] and config.output_dir == "runs/run"
 
 
+@pytest.mark.parametrize(
+    ("parent", "own", "overrides", "epochs"),
+    [
+        ("steps: 3", "epochs: 2", [], 2),
+        ("epochs: 2", "steps: 3", [], None),
+        ("epochs: 2", "seed: 1", [], 2),
+        ("epochs: 2", "steps: 3\nepochs: null", [], None),
+        ("steps: 7", "epochs: 2", ["steps=3"], None),
+        ("epochs: 2", "steps: 3", ["epochs=0.5"], 0.5),
+    ],
+)
+def test_of_epochs_and_steps_the_later_one_wins(tmp_path, parent, own, overrides, epochs):
+    write(tmp_path / "parent.yaml", MINIMAL + parent)
+    config = load_config(write(tmp_path / "run.yaml", f"defaults: parent.yaml\n{own}"), overrides)
+    assert config.epochs == epochs and (epochs or config.steps == 3)
+
+
 def test_a_file_can_inherit_a_bundled_recipe(tmp_path):
     config = load_config(write(tmp_path / "mine.yaml", "defaults: quickstart\nsteps: 3"), recipes=RECIPES)
     assert (config.steps, config.dataset.path) == (3, "task:last_word")
@@ -106,8 +123,16 @@ def test_a_file_saved_on_windows_loads(tmp_path, encoding):
         ("policy.sampling_params.temperature=0", "temperature=0.0 must be at least"),
         ("trainer.optimizer.betas=[0.9]", "betas"),
         ("actors.trainer.with_gpus=maybe", "with_gpus=maybe must be true, false or auto"),
+        ("actors.trainer.with_gpus=null", "with_gpus=None must be true, false or auto"),
         ("actors.dataset.procs=2", "actors.dataset.procs=2 must be 1"),
         ("services.policy.hosts=2", "services.policy.hosts=2"),
+        ("services.environment.procs=2", "services.environment.procs=2 must be 1"),
+        ("epochs=0", "epochs=0.0 must be above 0"),
+        ("updates_per_batch=0", "updates_per_batch=0 must be above 0"),
+        ("updates_per_batch=5", "updates_per_batch=5 must be at most a step's 4 groups"),
+        ("loss.advantage=rlo", "loss.advantage=rlo is not known; did you mean rloo"),
+        ("loss={advantage: 'my.py:f', advantage_scale: group}", "does not apply to your own loss.advantage"),
+        ("loss.off_policy_mask_threshold=-1", "off_policy_mask_threshold=-1.0 must be 0 or more"),
     ],
 )
 def test_a_wrong_key_or_value_is_named(tmp_path, override, message):
@@ -126,6 +151,9 @@ def test_a_wrong_key_or_value_is_named(tmp_path, override, message):
         ("defaults: run.yaml", "inherits from itself"),
         ("defaults: gone.yaml", "gone.yaml is not a file"),
         (MINIMAL + "eval: {evry: 1}", "run.yaml: unknown key eval.evry"),
+        (MINIMAL + "epochs: 2\nsteps: 3", "run.yaml: epochs takes the place of steps"),
+        (MINIMAL.replace("}", ", streaming: true}") + "epochs: 2", "epochs needs the number of rows"),
+        (MINIMAL + "rollout: my.py:run\nenvironment: {tools: [calculator]}", "rollout takes the place of the turns"),
     ],
 )
 def test_a_broken_file_is_explained(tmp_path, text, message):

@@ -11,6 +11,7 @@ from forge.config import snapshot
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
 from forge.generation.engine import stop_token_ids
+from forge.rl import PolicyObjective
 from forge.run.inputs import take_snapshot
 from forge.training.loading import load_model
 from forge.training.trainer import Trainer
@@ -64,14 +65,14 @@ def test_files_that_the_run_does_not_use_may_change(begin):
 def test_a_trainer_starts_and_exports_in_a_renamed_project(begin, rank):
     config, spec = begin(f"trainer.lora.rank={rank}")
     Path("../project").rename("../renamed")
-    Trainer(config, spec, ALONE).export(Path("tuned").absolute())
+    Trainer(config, spec, ALONE, PolicyObjective(config)).export(Path("tuned").absolute())
     assert AutoTokenizer.from_pretrained("tuned").chat_template == tiny.TEMPLATE
     assert torch.equal(plain.load("tuned").lm_head.weight, plain.load("start").lm_head.weight)
 
 
 def test_a_model_that_is_gone_is_named_as_the_cause(begin):
     config, spec = begin()
-    trainer = Trainer(config, spec, ALONE)
+    trainer = Trainer(config, spec, ALONE, PolicyObjective(config))
     Path("start").rename("elsewhere")
     with pytest.raises(InputError, match="project/start has been moved or deleted during the run"):
         trainer.export(Path("tuned").absolute())

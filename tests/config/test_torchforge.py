@@ -100,6 +100,10 @@ def test_the_rate_warms_up_and_then_falls_as_torchtitans_does(unchanged):
     assert rates == pytest.approx([1 / 5, 1, 1, 44 / 45, 1 / 45])
 
 
+def test_epochs_take_the_place_of_the_files_steps(load, capsys):
+    assert load("epochs=2").epochs == 2 and "trainer.training.steps  (epochs is set)" in capsys.readouterr().err
+
+
 def test_a_decay_ratio_holds_the_rate_until_the_last_steps(load):
     optimizer = load(edits={"trainer.lr_scheduler.decay_ratio": 0.2}).trainer.optimizer
     rates = [learning_rate(optimizer, step, 50) / 3e-6 for step in (1, 6, 41, 42, 50)]

@@ -20,7 +20,7 @@ from forge.data.rows import Row, read_rows
 from forge.data.tokenizer import encode_prompt
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.run import preflight
+from forge.rl.datasets import Prompts
 from tests import tiny
 from tests.data.files import saved
 
@@ -174,7 +174,7 @@ def test_preflight_refuses_a_context_that_reaches_neither_the_model_nor_a_reward
         path = saved(
             tmp_path / "d.jsonl", [{"question": "Where is Oslo?", "context": context, "answer": "Norway"}]
         ).path
-        preflight._check_data_and_rewards(tiny.config(f"dataset.path={path}", "rewards=[exact_match]", *overrides))
+        Prompts.check(tiny.config(f"dataset.path={path}", "rewards=[exact_match]", *overrides))
 
     with pytest.raises(InputError, match=r"d\.jsonl:1: context would not reach the model.*prompt_key=question"):
         check("It is in Norway.")
@@ -238,7 +238,7 @@ def test_preflight_reads_past_the_first_rows_only_for_a_launcher_or_a_column_tha
     def check(reward, last_line, *overrides):
         path = saved(tmp_path / "d.jsonl", '{"prompt": "w7"}\n' * 10 + last_line).path
         settings = ["model=m", f"dataset.path={path}", f"rewards=['{tmp_path}/mine.py:{reward}']", *overrides]
-        preflight._check_data_and_rewards(build(Config, [parse_override(setting) for setting in settings]))
+        Prompts.check(build(Config, [parse_override(setting) for setting in settings]))
 
     check("early", "{oops")
     with pytest.raises(InputError, match=r"d\.jsonl:11: not JSON"):

@@ -8,7 +8,7 @@ from peft import PeftModel
 
 from forge.generation.engine import Request
 from tests import plain, tiny
-from tests.generation.serving import Serving, assert_drawn_from
+from tests.generation.serving import Serving, assert_drawn_from, versions_of
 from tests.generation.test_engine_contract import LONG_PROMPT, PROMPT, VLLM
 from tests.training.test_lora import LORA, adapted
 from tests.training.test_trainer import ALONE
@@ -45,5 +45,5 @@ def test_each_adapter_replaces_the_last_also_under_a_running_request(model_folde
             return await running
 
         episodes = serving.run(swap_while_decoding())
-        assert len(set(episodes[0].policy_versions)) > 1
+        assert len(set(versions_of(episodes[0]))) > 1
         assert_drawn_from(models[1], Request(PROMPT, 2, 500), episodes)

@@ -14,7 +14,7 @@ from forge.generation.engine import Request
 from forge.training.loading import weights_of
 from forge.weights.blocks import place
 from tests import plain, tiny
-from tests.generation.serving import ON_GPU, TOLERANCE, Serving, assert_drawn_from
+from tests.generation.serving import ON_GPU, TOLERANCE, Serving, assert_drawn_from, logprobs_of, versions_of
 
 VLLM = [pytest.mark.vllm, pytest.mark.actors]
 ENGINES = ["torch", pytest.param("vllm", marks=VLLM)]
@@ -39,7 +39,7 @@ def test_logprobs_are_those_of_the_tempered_model(serving):
     ]
     for request, episodes in zip(requests, serving.generate(*requests), strict=True):
         assert_drawn_from(model, request, episodes)
-        assert {episode.policy_versions for episode in episodes} == {(serving.version,) * request.max_tokens}
+        assert {versions_of(episode) for episode in episodes} == {(serving.version,) * request.max_tokens}
 
 
 def test_tokens_are_drawn_as_often_as_their_logprobs_say(serving):
@@ -56,14 +56,14 @@ def test_temperature_zero_takes_the_likeliest_token(serving):
     (episodes,) = serving.generate(request)
     assert_drawn_from(model, request, episodes)
     best = plain.distributions(model, PROMPT, episodes[0].token_ids).max(-1).values
-    torch.testing.assert_close(torch.tensor(episodes[0].logprobs), best, atol=TOLERANCE, rtol=0)
+    torch.testing.assert_close(logprobs_of(episodes[0]), best, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("limit", [{"top_k": 3}, {"top_p": 0.3}])
 def test_truncated_sampling_reports_the_distribution_that_it_drew_from(serving, limit):
     model = serving.serve()
     groups = serving.generate(*(Request(PROMPT, 16, 1, seed=16 * n, **limit) for n in range(16)))
-    drawn = {episode.token_ids[0]: episode.logprobs[0] for episodes in groups for episode in episodes}
+    drawn = {episode.token_ids[0]: logprobs_of(episode)[0] for episodes in groups for episode in episodes}
     full = plain.distributions(model, PROMPT, [0])[0].exp()
     kept = limit.get("top_k") or int((full.sort(descending=True).values.cumsum(0) < limit["top_p"]).sum()) + 1
     assert len(drawn) == kept if not ON_GPU else abs(len(drawn) - kept) <= 1
@@ -156,7 +156,7 @@ def test_a_wrong_version_is_refused_whole(serving, fault, message):
         serving.run(serving.send(weights))
     (episodes,) = serving.generate(request)
     assert_drawn_from(model, request, episodes)
-    assert set(episodes[0].policy_versions) == {serving.version}
+    assert set(versions_of(episodes[0])) == {serving.version}
 
 
 def test_a_version_that_is_freed_after_its_check_is_not_served_and_the_next_one_is(serving, monkeypatch):
@@ -201,11 +201,11 @@ def test_each_token_carries_the_version_that_drew_it(serving):
         return running.result()
 
     for episode in serving.run(swap_while_generating()):
-        versions = torch.tensor(episode.policy_versions)
+        versions = torch.tensor(versions_of(episode))
         assert len(versions.unique()) > 1 and (versions.diff() >= 0).all()
         for version in versions.unique().tolist():
             expected = plain.logprobs(models[version], PROMPT, episode.token_ids)[versions == version]
-            actual = torch.tensor(episode.logprobs)[versions == version]
+            actual = logprobs_of(episode)[versions == version]
             torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=0)
 
 
@@ -228,11 +228,11 @@ def test_a_paused_engine_takes_requests_and_weights_and_draws_nothing_until_it_g
 
     after, interrupted, queued = serving.run(pause_while_generating())
     assert_drawn_from(second, requests[1], queued)
-    assert {episode.policy_versions for episode in queued} == {(after,)}
+    assert {versions_of(episode) for episode in queued} == {(after,)}
     for episode in interrupted:
         old, new = (plain.logprobs(model, PROMPT, episode.token_ids) for model in (first, second))
-        expected = old.where(torch.tensor(episode.policy_versions) == before, new)
-        torch.testing.assert_close(torch.tensor(episode.logprobs), expected, atol=TOLERANCE, rtol=0)
+        expected = old.where(torch.tensor(versions_of(episode)) == before, new)
+        torch.testing.assert_close(logprobs_of(episode), expected, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from forge.errors import BrokenReplica
 from forge.generation import torch_engine
 from forge.generation.engine import Request
 from forge.training.loading import weights_of
-from tests.generation.serving import Serving, assert_drawn_from
+from tests.generation.serving import Serving, assert_drawn_from, versions_of
 
 
 def test_a_request_that_arrives_during_a_load_is_served_by_the_new_weights(model_folder, monkeypatch):
@@ -33,7 +33,7 @@ def test_a_request_that_arrives_during_a_load_is_served_by_the_new_weights(model
         model = serving.serve(seed=1)
         episodes = serving.run(asyncio.wait_for(answers[0], 60))
     assert_drawn_from(model, request, episodes)
-    assert set(episodes[0].policy_versions) == {serving.version}
+    assert set(versions_of(episodes[0])) == {serving.version}
 
 
 @pytest.mark.vllm

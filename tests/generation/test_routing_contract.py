@@ -9,6 +9,7 @@ import torch
 from forge.errors import RunError
 from forge.generation.engine import Request
 from forge.generation.vllm_routing import with_routing
+from forge.rl.types import Completion
 from tests import tiny
 from tests.generation.serving import ON_GPU, Serving
 from tests.generation.test_engine_contract import LONG_PROMPT, PROMPT, VLLM
@@ -32,9 +33,9 @@ def plain_experts(model, ids):
 def assert_routed_as(model, request, episodes):
     same = []
     for episode in episodes:
-        assert episode.prompt_routing is episodes[0].prompt_routing
-        assert episode.prompt_routing.shape[0] == len(request.prompt_ids)
-        actual = np.concatenate([episode.prompt_routing.array(), episode.routing.array()])
+        assert episode.sample.routing[0] is episodes[0].sample.routing[0]
+        assert len(episode.sample.routing[0]) == len(request.prompt_ids)
+        actual = np.concatenate(episode.sample.routing)
         expected = plain_experts(model, [*request.prompt_ids, *episode.token_ids[:-1]])
         assert actual.shape == expected.shape
         same.append((np.sort(actual) == np.sort(expected)).all(-1))
@@ -65,7 +66,7 @@ def test_episodes_carry_the_experts_that_their_tokens_went_to(
     with Serving(engine, model_folder(architecture, **settings), router_replay=True, max_batch_size=8) as serving:
         old = serving.serve(seed=1)
         *groups, unasked = serving.generate(*requests, Request(PROMPT, 2, 3))
-        assert all(episode.routing is episode.prompt_routing is None for episode in unasked)
+        assert all(episode.sample.routing == () for episode in unasked)
         assert len({len(episode.token_ids) for episode in groups[-1]}) > 1
         for request, episodes in zip(requests, groups, strict=True):
             assert_routed_as(old, request, episodes)
@@ -96,4 +97,4 @@ def test_an_engine_that_does_not_record_refuses_to_be_asked(model_folder):
 )
 def test_experts_that_vllm_left_out_are_never_replayed(reported, message):
     with pytest.raises(RunError, match=message):
-        with_routing(tiny.group(3, [4]).episodes, [reported], prompt_tokens=3, layers=[1])
+        with_routing([Completion(tiny.group(3, [4]).samples[0], False)], [reported], prompt_tokens=3, layers=[1])

@@ -7,7 +7,7 @@ from forge.generation.engine import Request, derive_seed, stop_token_ids
 from forge.generation.graphs import rounded_up
 from forge.observability import metrics
 from tests import plain, tiny
-from tests.generation.serving import ON_GPU, Serving, assert_drawn_from
+from tests.generation.serving import ON_GPU, Serving, assert_drawn_from, logprobs_of
 
 watches_each_step = pytest.mark.skipif(ON_GPU, reason="a CUDA graph calls no hook")
 
@@ -60,8 +60,8 @@ def test_a_full_cache_makes_samples_wait_and_changes_none(model_folder, architec
     assert capacity == 400 and metrics.drain().results()["policy/generate/count_preemptions"] > 0
     for request, free, limited in zip(requests, *results, strict=True):
         assert_drawn_from(model, request, limited, tolerance=1e-4)
-        assert [(e.token_ids, e.routing, e.prompt_routing) for e in free] == [
-            (e.token_ids, e.routing, e.prompt_routing) for e in limited
+        assert [(e.token_ids, [part.tolist() for part in e.sample.routing]) for e in free] == [
+            (e.token_ids, [part.tolist() for part in e.sample.routing]) for e in limited
         ]
 
 
@@ -87,7 +87,7 @@ def test_graphs_serve_rows_that_come_and_go_a_cache_that_grows_and_new_weights(
             for request, episodes in zip(requests, serving.generate(*requests), strict=True):
                 for episode in episodes:
                     expected = plain.logprobs(model, request.prompt_ids, episode.token_ids, 1)
-                    errors = (torch.tensor(episode.logprobs) - expected).abs()
+                    errors = (logprobs_of(episode) - expected).abs()
                     assert errors.max() < 1e-4 if dtype == "float32" else errors.mean() < 0.05
     assert hasattr(serving.engine.lm.model.model.layers[0].forward, "_torchdynamo_orig_callable") == compiled
     assert len(shapes) < 20  # Of more than 120 steps, Python ran only the prefills and the new sizes.

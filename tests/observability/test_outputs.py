@@ -8,7 +8,7 @@ from forge.config.schema import Config
 from forge.errors import InputError
 from forge.observability.console import Console, step_line
 from forge.observability.sinks import enabled_sinks, open_sinks
-from forge.run.evaluation import describe
+from forge.run.evaluation import HeldOutAnswers
 from tests import tiny
 
 TRAINING = "main_perf/continuous_training"
@@ -54,7 +54,7 @@ def test_a_mean_reward_shows_its_failures_and_evaluation_counts_every_prompt():
     line = step_line(STEP | failures | {"eval/avg_reward": 1.0})
     assert line.startswith("reward 0.625 (2 failed)  kl") and line.endswith("eval 1.000 (30 failed)")
     groups = [tiny.group(1, [1]).with_each("reward", [reward]) for reward in (1.0, None, None)]
-    assert describe(groups) == "held-out reward 0.333 (3 prompts)"
+    assert HeldOutAnswers(groups).describe() == "held-out reward 0.333 (3 prompts)"
 
 
 def write_two_steps(folder, metric_logging):

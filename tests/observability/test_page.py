@@ -1,10 +1,14 @@
 """The report in a real browser."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from forge.observability.report import write_report
+from forge.rl import Episode
+from forge.run.folder import RunFolder
+from tests import tiny
 from tests.observability.runs import LAUNCHED, REWARD, episode, write_lines, write_run
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -161,3 +165,43 @@ def test_an_sft_run_shows_its_losses_in_place_of_rewards(show, tmp_path):
     write_lines(folder / "metrics.jsonl", rows)
     shown = show(folder).inner_text("main")
     assert "3 → 2" in shown and "8 → 7" in shown and "Validation loss" in shown and "Reward" not in shown
+
+
+@pytest.mark.parametrize(
+    ("metrics", "headlines", "others"),
+    [
+        (
+            ["dpo/accuracy", "dpo/loss", "eval/avg_loss", "eval/dpo/accuracy"],
+            ["dpo/loss", "Validation loss"],
+            ["dpo/accuracy"],
+        ),
+        (["distill/kl", "rl_trainer/avg_grpo_loss", "rl_trainer/entropy"], ["distill/kl"], ["Entropy"]),
+        ([REWARD, "distill/kl", "rl_trainer/avg_grpo_loss"], ["Reward"], ["distill/kl"]),
+    ],
+    ids=["dpo", "distill", "distill with rewards"],
+)
+def test_headlines_and_curves_are_of_the_metrics_that_the_run_has(show, tmp_path, metrics, headlines, others):
+    rows = [{"step": step, **dict.fromkeys(metrics, step)} for step in (1, 2)]
+    write_lines(write_run(tmp_path, 0) / "metrics.jsonl", rows)
+    page = show(tmp_path)
+    tiles = [tile.splitlines() for tile in page.locator(".tiles .card").all_inner_texts()]
+    assert tiles[1:-1] == [[f"{title}, first to last", "1 → 2"] for title in headlines]
+    assert page.locator("#curves h3").all_inner_texts() == [*headlines, *others]
+    expect(page.locator("#curves path.curve")).to_have_count(len(headlines + others))
+
+
+def test_an_episode_of_several_samples_is_one_row_and_a_run_without_rewards_shows_none(show, tmp_path):
+    def sample(version, logprobs):
+        return tiny.episode([1], [7] * len(logprobs), logprobs, [version] * len(logprobs)).samples[0]
+
+    episodes = (
+        Episode((sample(0, [-1]), sample(1, [-2, -6])), response="both"),
+        Episode((sample(0, [-1]),), response="one"),
+    )
+    folder = RunFolder(tiny.config(f"output_dir={tmp_path / 'run'}"))
+    folder.write_episodes("rollouts", 1, [replace(tiny.group(1, []), episodes=episodes)])
+    folder.release()
+    page = show(tmp_path / "run")
+    assert [row.split() for row in page.locator(".episode").all_inner_texts()] == [["both", "3"], ["one", "1"]]
+    assert page.locator(".episode td").nth(1).get_attribute("title") == "mean log-prob -3, sampled by version 0 to 1"
+    assert "reward" not in page.inner_text("#groups").lower()

@@ -9,7 +9,7 @@ from forge.config.model import ModelSpec
 from forge.planning import activations
 from forge.planning.memory import Compute, checkpoint_bytes, reference_memory, trainer_memory
 from forge.planning.shape import read_shape
-from forge.planning.workload import longest_sequence
+from forge.rl import PolicyObjective
 from forge.training import causal_lm
 from forge.training.reference import Reference
 from forge.training.trainer import Trainer
@@ -22,15 +22,16 @@ RECOMPUTE, LORA = "trainer.activation_checkpointing=true", "trainer.lora.rank=4"
 def measure(world, folder, dtype, overrides, role="trainer"):
     """The plan's peak over that of the real tensors, and the same of a checkpoint's bytes."""
     config = plan_memory.config_of([*SIZES.split(), *overrides.split(), f"actors.trainer.procs={world.size}"])
-    spec, shape = ModelSpec(folder, folder, dtype, longest_sequence(config), random_seed=0), read_shape(folder)
-    batch = plan_memory.full_batch(config, 1, shape.vocabulary)
+    spec, shape = ModelSpec(folder, folder, dtype, config.batch_shape().longest, random_seed=0), read_shape(folder)
+    batch, objective = plan_memory.full_batch(config, 1, shape.vocabulary), PolicyObjective(config)
     with counting() as live:
-        made = Trainer(config, spec, world) if role == "trainer" else Reference(config, spec, world)
+        made = Trainer(config, spec, world, objective) if role == "trainer" else Reference(config, spec, world)
         state = sum(shard.tensor.nbytes for shard in made.state() if shard.tensor.ndim) if role == "trainer" else 0
         gc.collect()
         live.peak = live.now
         made.train_step(batch) if role == "trainer" else made.score(batch.groups[:1])
-    planned = (trainer_memory if role == "trainer" else reference_memory)(config, shape, Compute(dtype, on_gpu=False))
+    settings = config, shape, Compute(dtype, on_gpu=False)
+    planned = trainer_memory(*settings) if role == "trainer" else reference_memory(*settings, world.size)
     return planned.peak / live.peak, checkpoint_bytes(config, shape) - sum(world.gather(state))
 
 
@@ -82,7 +83,8 @@ def master_weights(_, folder, layouts):
         config = plan_memory.config_of([f"actors.trainer.procs={ranks}", f"trainer.parallelism.ep={ep}"])
         config.trainer.backend.experts = "torch_mm"
         with fake_world(ranks) as world, counting():
-            model = Trainer(config, ModelSpec(folder, folder, "bfloat16", 64, random_seed=0), world).lm.model
+            spec = ModelSpec(folder, folder, "bfloat16", 64, random_seed=0)
+            model = Trainer(config, spec, world, PolicyObjective(config)).lm.model
             held = sum(4 * parameter.to_local().numel() for parameter in model.parameters())
         results.append(
             (trainer_memory(config, read_shape(folder), Compute("bfloat16", True)).parts["master weights"], held)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from apps.grpo.main import ALGORITHM
 from benchmarks.shapes import MODELS
 from forge.cli import main
 from forge.controller.devices import Gpu
@@ -154,6 +155,46 @@ def test_few_short_rows_of_sft_still_fill_the_budget_as_they_may_be_packs(plan):
     assert few["roles"]["trainer"]["memory"] == many["roles"]["trainer"]["memory"]
 
 
+def test_dpo_is_planned_with_a_reference_and_no_policy_by_its_keys_or_by_name(plan, tmp_path):
+    (tmp_path / "any.yaml").write_text("dataset: {path: absent.jsonl}")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/my_pairs.py").write_text("from apps.dpo.main import ALGORITHM")
+    (tmp_path / "mine/main.py").write_text("from my_pairs import ALGORITHM")
+
+    def roles(*arguments):
+        status, found, _ = plan("Qwen3-0.6B", H100, *arguments, config="any.yaml")
+        assert status == 0 and found["sync"] is None
+        return found["roles"]
+
+    dpo = roles("loss.beta=0.1")
+    assert list(dpo) == ["trainer", "ref_model", "dataset"] and dpo["ref_model"]["memory"]["weights"] == 2 * 596_049_920
+    assert dpo == roles("--algorithm=dpo") == roles("--algorithm=mine/main.py")
+    assert list(roles()) == list(roles("--algorithm=dpo", "trainer.lora.rank=8")) == ["trainer", "dataset"]
+    assert "unknown key rewards" in plan("Qwen3-0.6B", "--algorithm=dpo")[2]
+
+
+def test_a_teacher_is_placed_and_counted_with_its_own_shape(plan, tmp_path):
+    (tmp_path / "distill.yaml").write_text(GRPO.replace("rewards: [math]", "teacher: Qwen3-1.7B"))
+    status, found, _ = plan("Qwen3-0.6B", H100, "loss.beta=0.1", config="distill.yaml")
+    roles, (device,) = found["roles"], found["devices"]
+    assert status == 0 and "reward_actor" not in roles
+    assert list(device["tenants"]) == ["trainer", "policy", "ref_model", "teacher"]
+    assert [roles[role]["memory"]["weights"] for role in ("ref_model", "teacher")] == [
+        2 * 596_049_920,
+        2 * 1_720_574_976,
+    ]
+    held = sum(role["peak"] + role["overhead"] for role in roles.values() if "peak" in role)
+    assert device["needed"] == pytest.approx(held + 2 * found["sync"]["bytes"])
+
+    large = ("teacher=Qwen3-32B", "--gpu=48gib", "--gpus-per-host=4")
+    status, _, message = plan("Qwen3-0.6B", *large, config="distill.yaml")
+    assert status == 2 and "teacher needs" in message and ["services.teacher.procs=2"] in suggestions(message)
+    _, found, _ = plan("Qwen3-0.6B", *large, "services.teacher.procs=2", config="distill.yaml")
+    teacher = found["roles"]["teacher"]
+    assert found["fits"] and teacher["replicas"][0][0]["gpus"] == ["2", "3"]
+    assert teacher["memory"]["weights"] == 2 * 32_762_123_264 // 2
+
+
 def on_a_gpu(model, *overrides, gib=80):
     config = load_any("grpo.yaml", [f"model={model}", *overrides])
     return config, model, place(config, Host("here", 8, (Gpu("0", "card", gib * GIB),)))
@@ -176,10 +217,10 @@ def test_a_run_makes_the_checks_before_it_waits_in_a_queue(model_folder, monkeyp
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     run = ("model=Qwen3-32B", "init=random", f"tokenizer={model_folder()}", *SLURM, "services.policy.hosts=1")
     with pytest.raises(InputError, match=r"(?s)cannot fit.*:\ntrainer needs .*actors.trainer.procs=\d"):
-        preflight(tiny.config(*run, "actors.trainer.hosts=1", "actors.trainer.procs=2"))
+        preflight(tiny.config(*run, "actors.trainer.hosts=1", "actors.trainer.procs=2"), ALGORITHM)
     with pytest.raises(InputError, match="cp=3 must divide the 16 trainer ranks; try 2 or 4"):
-        preflight(tiny.config(*run, "actors.trainer.hosts=2", "trainer.parallelism.cp=3"))
-    assert preflight(tiny.config(*run, "actors.trainer.hosts=2"))
+        preflight(tiny.config(*run, "actors.trainer.hosts=2", "trainer.parallelism.cp=3"), ALGORITHM)
+    assert preflight(tiny.config(*run, "actors.trainer.hosts=2"), ALGORITHM)
 
 
 def test_running_out_of_memory_is_explained_in_the_plans_terms():

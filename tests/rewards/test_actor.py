@@ -4,12 +4,13 @@ import json
 import pytest
 
 from benchmarks import gold_answers
-from forge.actors.reward import RewardActor
+from forge.actors.reward import Answers, RewardActor
 from forge.config.schema import Config, EnvironmentConfig
 from forge.controller import shutdown
 from forge.data.rows import Row
 from forge.data.tokenizer import load_tokenizer
-from forge.rl.types import Episode, Group, Prompt, Slot
+from forge.rl.types import Group, Prompt, Slot
+from tests import tiny
 
 KEY = "reward/evaluate_response"
 
@@ -24,9 +25,9 @@ def test_the_actor_gives_each_reward_its_part_of_a_group(model_folder, tmp_path)
     environment = EnvironmentConfig(fn="game.py:Game")
     config = Config(model=str(tmp_path), rewards=rewards, steps=8, max_res_tokens=10, environment=environment)
     episodes = (
-        Episode((1,), (), (), response="5?</think>7", environment_reward=100),
-        Episode((1,), (), (), response="7", environment_reward=200, environment_failed=True),
-        Episode((1,) * 9, (), (), response="8"),
+        tiny.episode([0], [1], response="5?</think>7", environment_reward=100),
+        tiny.episode([0], [1], response="7", environment_reward=200, environment_failed=True),
+        tiny.episode([0], [1] * 9, response="8"),
     )
 
     async def main():
@@ -34,8 +35,8 @@ def test_the_actor_gives_each_reward_its_part_of_a_group(model_folder, tmp_path)
 
         async def score(text, target):
             prompt = Prompt(Slot(3, 0), Row("p", target, {}, "rows:1"), tuple(tokenizer.encode(text)))
-            group = await service.score.route(Group(prompt, episodes))
-            return [episode.reward for episode in group.episodes], group.prompt.metrics.results()
+            scores, records = await service.score.route(Answers.of(Group(prompt, episodes), config.steps))
+            return [score.total for score in scores], records.results()
 
         try:
             return [await score("<think>", 7), await score("", 7), await score("<think>", "ask the teacher")]

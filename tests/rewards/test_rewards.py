@@ -29,7 +29,8 @@ def grade(entries, *groups, timeout_s=30, trained=True, **columns):
         await pool.start()
         grader, problem = Grader(specs, pool, len(groups)), Problem("p", "t", columns)
         try:
-            return [await grader.score(problem, responses(group), trained) for group in groups]
+            scores = [grader.scores(await grader.verdicts(problem, responses(group)), trained) for group in groups]
+            return [[score.total for score in group] for group in scores]
         finally:
             await pool.close()
 

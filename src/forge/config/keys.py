@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, fields, is_dataclass
 from operator import attrgetter
+from types import NoneType
 from typing import Any, NamedTuple
 
 from forge.errors import InputError, suggest
@@ -63,8 +64,9 @@ def validate(config: Any) -> None:
         allowed = one.metadata.get("allowed")
         sections += [attrgetter(name)(config)] * is_dataclass(one.type)
         rules = {f"{name}.{own}": allowed[own] for own in allowed} if isinstance(allowed, dict) else {name: allowed}
+        may_be_null = one.type is not Any or NoneType in one.metadata.get("types", ())  # OmegaConf checks the others.
         for checked, rule in rules.items():
-            if not rule or (value := attrgetter(checked)(config)) is None:
+            if not rule or ((value := attrgetter(checked)(config)) is None and may_be_null):
                 continue
             if not isinstance(rule, Rule):
                 if value not in rule:

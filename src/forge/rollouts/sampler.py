@@ -1,11 +1,10 @@
 """The `Sampler` that a rollout is given, and the rollout of a single turn."""
 
+import copy
 import operator
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from forge.config.schema import Config
 from forge.data.rows import Row
@@ -46,6 +45,7 @@ class PolicySampler:
         self.seed = derive_seed(config.seed, prompt.slot.step, prompt.slot.index, *retry)
         self._prompt, self._config, self._policy, self._generate = prompt, config, policy, generate
         self._calls = 0
+        self._asked = copy.deepcopy(prompt.row.prompt)  # A rollout may add to the row's messages in place.
 
     async def __call__(self, prompt: ModelInput, *, n: int = 1, **overrides: Any) -> list[Completion]:
         if unknown := overrides.keys() - {"max_tokens", "stop", "seed"}:
@@ -54,21 +54,28 @@ class PolicySampler:
                 "policy.sampling_params, so another distribution would make the gradient wrong"
             )
         max_tokens, stop = overrides.get("max_tokens", self._config.max_res_tokens), overrides.get("stop") or ()
-        if n < 1 or max_tokens < 1 or not len(prompt):
+        if n < 1 or max_tokens < 1 or not (given := self._input(prompt)):
             raise InputError(f"a sampler needs a prompt, and n={n} and max_tokens={max_tokens} above 0")
+        if not all(stops := (stop,) if isinstance(stop, str) else tuple(stop)):
+            raise InputError(f"a sampler needs stop strings that are not empty, and got stop={stop}")
         seed = overrides.get("seed", derive_seed(self.seed, self._calls) if self._calls else self.seed)
         self._calls += 1
-        stops, tools = (stop,) if isinstance(stop, str) else tuple(stop), map(tool_name, self._prompt.row.tools or ())
-        call = SamplerCall(self._input(prompt), n, max_tokens, seed, self._prompt.held_out, stops, tuple(tools))
+        tools = tuple(map(tool_name, self._prompt.row.tools or ()))
+        call = SamplerCall(given, n, max_tokens, seed, self._prompt.held_out, stops, tools)
         with Tracer("policy_perf/generate"):
             return await self._generate(call)
 
     def _input(self, prompt: Any) -> tuple[int, ...] | Row:
-        if prompt is self.prompt_ids or prompt is self._prompt.row.prompt:
+        if prompt is self.prompt_ids or (isinstance(prompt, str | list) and prompt == self._asked):
             return self.prompt_ids
-        if isinstance(prompt, str) or isinstance(prompt[0], dict):
-            return replace(self._prompt.row, prompt=prompt, columns={})
-        return tuple(prompt.tolist() if isinstance(prompt, np.ndarray) else map(operator.index, prompt))
+        if isinstance(prompt, Sequence) and prompt and (isinstance(prompt, str) or isinstance(prompt[0], dict)):
+            return replace(self._prompt.row, prompt=prompt if isinstance(prompt, str) else [*prompt], columns={})
+        try:
+            return tuple(map(operator.index, prompt))
+        except TypeError:
+            raise InputError(
+                f"a sampler takes token ids, text or a list of chat messages, and not {prompt!r:.200}"
+            ) from None
 
     async def extend(self, completion: Completion, messages: list[dict[str, Any]]) -> tuple[int, ...]:
         if not messages:

@@ -1,6 +1,7 @@
 """What an algorithm is, and how the commands that serve any find the one that a config is for."""
 
 import runpy
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -50,6 +51,7 @@ def find_algorithm(name: str) -> tuple[Algorithm, Path]:
         return import_module(f"apps.{name}.main").ALGORITHM, apps()[name]
     if not (path := expanded(name)).is_file():
         raise InputError(f"there is no algorithm {name}; {suggest(name, apps())} (your own is its file)")
+    sys.path.append(str(path.resolve().parent))  # It may import its neighbours, as it can when it is run.
     if not isinstance(algorithm := runpy.run_path(str(path)).get("ALGORITHM"), Algorithm):
         raise InputError(f"{name} must define ALGORITHM, a forge.run.Algorithm")
     return algorithm, path.parent
@@ -65,8 +67,10 @@ def load_any(name: str, overrides: Sequence[str] = (), algorithm: str | None = N
     def misfit(app: str) -> tuple[int, ...]:
         known = {one.name for one in fields(find_algorithm(app)[0].schema)}
         own = [(apps()[app] / f"{recipe.removeprefix(f'{app}/')}.yaml").is_file() for recipe in recipes]
-        return len(keys - known), own.count(False), 0 if recipes else len(known)
+        return own.count(False), len(keys - known), 0 if recipes else len(known)
 
+    if not (algorithm or apps()):
+        raise InputError("another package named apps hides Forge's; take it off the path, or give --algorithm=FILE")
     found, folder = find_algorithm(algorithm or min(apps(), key=misfit))
     return load_config(name, overrides, folder, found.schema)
 

@@ -130,7 +130,10 @@ def _optimizer(file: Ledger) -> None:
         )
     file.put("trainer.optimizer.max_grad_norm", file.get(norm), norm)
 
-    if file.get(steps := "trainer.training.steps") in (None, 0, -1):
+    steps = "trainer.training.steps"
+    if file.get("epochs"):
+        file.ignore("epochs is set", steps)
+    elif file.get(steps) in (None, 0, -1):
         file.put("steps", _ENDLESS, steps, note="for a run without end")
     else:
         file.put("steps", file.count(steps), steps)

@@ -14,6 +14,7 @@ MAX_CHARACTERS = 150_000
 MAX_EPISODES = 256
 _MAX_LINE_BYTES = 16_000_000
 _MAX_TURNS = 40
+_OF_EACH_TOKEN = ("logprobs", "policy_versions")
 
 
 def read_groups(folder: Path) -> Row:
@@ -28,7 +29,7 @@ def read_groups(folder: Path) -> Row:
 def _read_step(path: Path, step: int) -> Row:
     groups: list[Row] = []
     characters = episodes = 0
-    more, previous = False, None
+    more, previous = False, Row()
     with suppress(FileNotFoundError), path.open("rb") as file:  # A roll-back may have just removed it.
         while not more and (line := file.readline(_MAX_LINE_BYTES)):
             more = file.tell() - len(line) > MAX_READ_BYTES or characters > MAX_CHARACTERS or episodes >= MAX_EPISODES
@@ -44,12 +45,11 @@ def _read_step(path: Path, step: int) -> Row:
             if not continues:
                 groups.append(_group(record))
                 characters += _size(groups[-1]["prompt"])
-            episode = _episode(record)
-            if continues and "episode" in record and record["episode"] == previous:  # A further sample of it.
-                groups[-1]["episodes"][-1]["tokens"] += episode["tokens"]
+            if continues and "episode" in record and record["episode"] == previous.get("episode"):  # A further sample.
+                previous |= {name: [*previous.get(name, ()), *record.get(name, ())] for name in _OF_EACH_TOKEN}
+                groups[-1]["episodes"][-1] = _episode(previous)
                 continue
-            previous = record.get("episode")
-            groups[-1]["episodes"].append(episode)
+            groups[-1]["episodes"].append(episode := _episode(previous := record))
             characters, episodes = characters + _size(episode["turns"]), episodes + 1
     return {"step": step, "groups": groups, "more": more}
 

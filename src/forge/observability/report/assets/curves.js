@@ -2,29 +2,28 @@ const REWARD = "reward/evaluate_response/avg_total_reward";
 const EVALUATION = "eval/avg_reward";
 const STEP_TIME = "main_perf/step/total_duration_avg_s";
 const VALIDATION = "eval/avg_loss";
-const samplesEpisodes = (run) => "group_size" in run.settings;
-const METRICS = [...new Set(runs.flatMap((run) => [...run.curves.metrics.keys()]))];
-// An algorithm's own metrics are those under a prefix that is not one of Forge's.
-const OWN = METRICS.filter((name) => !/^(reward|eval|rl_trainer|policy|buffer|dataset|faults|weight_sync|checkpoint|moe|environment|dynamic_sampling|\w+_perf)\//.test(name));
-const LOSS = [...OWN, ...METRICS].find((name) => /^(rl_trainer\/avg_(?!grpo)\w*|\w+\/)loss$/.test(name)) ?? "rl_trainer/avg_loss";
-const DATA_CURVES = [
-  ["Loss", LOSS],
-  ["Validation loss", VALIDATION],
-  ["Gradient norm", "rl_trainer/grad_norm"],
-];
-const SAMPLING_CURVES = [
-  ["Reward", REWARD],
-  ["Held-out reward", EVALUATION],
-  ["KL to the reference", "rl_trainer/kl"],
-  ["Entropy", "rl_trainer/entropy"],
-  ["Response length, in tokens", "policy/generate/avg_tokens_generated"],
-  ["KL from sampler to trainer", "rl_trainer/gen_kl_error"],
-];
-const CURVES = [
-  ...OWN.filter((name) => name !== LOSS && name.includes("/")).slice(0, 3).map((name) => [name, name]),
-  ...(runs.some(samplesEpisodes) ? SAMPLING_CURVES : []),
-  ...(runs.every(samplesEpisodes) ? [] : DATA_CURVES),
-];
+const METRICS = [...new Set(runs.flatMap((run) => [...run.curves.metrics.keys()]))].sort();
+const FORGES_PREFIX = /^(reward|eval|rl_trainer|policy|buffer|dataset|faults|weight_sync|checkpoint|moe|environment|dynamic_sampling|\w+_perf)\//;
+const MAX_OWN_CURVES = 3;
+const isLoss = (name) => /[/_]loss$/.test(name) && !name.startsWith("eval/");
+// The metrics that an algorithm or a reward has added, with a loss first.
+const OWN = METRICS.filter((name) => name.includes("/") && !FORGES_PREFIX.test(name)).sort((a, b) => isLoss(b) - isLoss(a));
+// For each run, what shows best whether it learns. The trainer's loss comes last, as that of a policy gradient does not.
+const PROGRESS = runs.map((run) => [REWARD, ...OWN, ...METRICS.filter(isLoss)].find((name) => run.curves.metrics.has(name)));
+const TITLES = new Map([
+  [REWARD, "Reward"],
+  [EVALUATION, "Held-out reward"],
+  [VALIDATION, "Validation loss"],
+  ["rl_trainer/kl", "KL to the reference"],
+  ["rl_trainer/entropy", "Entropy"],
+  ["policy/generate/avg_tokens_generated", "Response length, in tokens"],
+  ["rl_trainer/gen_kl_error", "KL from sampler to trainer"],
+  ["rl_trainer/grad_norm", "Gradient norm"],
+]);
+const titleOf = (name) => TITLES.get(name) ?? (OWN.includes(name) ? name : "Loss");
+const recorded = (names) => [...new Set(names)].filter((name) => METRICS.includes(name));
+const HEADLINES = recorded([...PROGRESS, EVALUATION, VALIDATION]);
+const CURVES = recorded([...HEADLINES, ...OWN.slice(0, MAX_OWN_CURVES), ...TITLES.keys()]);
 const MAX_MATCHES = 24;
 const DENSE = 60;
 const view = { smoothing: runs.some((run) => run.curves.steps.length > 200) ? 0.8 : 0, filter: "rl_trainer/" };
@@ -114,16 +113,15 @@ function leftOut({ name, curves }) {
 }
 
 function showCurves() {
-  const names = [...new Set(runs.flatMap((run) => [...run.curves.metrics.keys()]))].sort();
   const [main, others, count] = [html("div.charts"), html("div.charts"), html("span.note")];
   function drawOthers() {
     const words = view.filter.toLowerCase().split(/\s+/);
-    const matches = names.filter((name) => words.every((word) => name.toLowerCase().includes(word)));
+    const matches = METRICS.filter((name) => words.every((word) => name.toLowerCase().includes(word)));
     fill(others, matches.slice(0, MAX_MATCHES).map((name) => chart(name, name)));
-    fill(count, `${matches.length} of ${names.length} match`, matches.length > MAX_MATCHES && `; the first ${MAX_MATCHES} are shown`);
+    fill(count, `${matches.length} of ${METRICS.length} match`, matches.length > MAX_MATCHES && `; the first ${MAX_MATCHES} are shown`);
   }
   function draw() {
-    fill(main, CURVES.map(([title, name]) => chart(title, name)));
+    fill(main, CURVES.map((name) => chart(titleOf(name), name)));
     drawOthers();
   }
   const legend = runs.length > 1 && runs.map((run) => html("label",

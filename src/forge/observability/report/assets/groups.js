@@ -15,7 +15,7 @@ function drawTurns(turns, sampled) {
   });
 }
 
-function drawEpisode(episode, largest, trained) {
+function drawEpisode(episode, largest, scored, trained) {
   const { reward, advantage, tokens, logprob, versions } = episode;
   const width = (50 * Math.abs(advantage)) / (largest || 1);
   const bar = html("span", { style: { left: `${advantage < 0 ? 50 - width : 50}%`, width: `${width}%` } });
@@ -24,7 +24,7 @@ function drawEpisode(episode, largest, trained) {
     versions && `sampled by version ${[...new Set(versions)].join(" to ")}`,
   ];
   return html("tr.episode",
-    html("td.tight", reward === null ? html("span.pill.warn", "no reward") : html("b", figure(reward, 4))),
+    scored && html("td.tight", reward === null ? html("span.pill.warn", "no reward") : html("b", figure(reward, 4))),
     trained && html(`td.tight.${advantage > 0 ? "good" : advantage < 0 ? "bad" : "note"}`,
       advantage > 0 && "+", figure(advantage), html("span.advantage", bar)),
     html("td", drawTurns(episode.turns, true)),
@@ -32,7 +32,7 @@ function drawEpisode(episode, largest, trained) {
       whole(tokens), episode.truncated && [" ", html("span.pill.warn", "cut off")]));
 }
 
-function drawGroup(group, trained) {
+function drawGroup(group, scored, trained) {
   const largest = Math.max(...group.episodes.map(({ advantage }) => Math.abs(advantage)));
   const ranked = group.episodes.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
   return [
@@ -40,7 +40,8 @@ function drawGroup(group, trained) {
       ...group.prompt.map(([role, text]) => [role || "prompt", text]),
       ...(group.target === null ? [] : [["target", group.target]]),
     ], false)),
-    table(["Reward", ...(trained ? ["Advantage"] : []), "Response", "Tokens"], ranked.map((e) => drawEpisode(e, largest, trained))),
+    table([scored && "Reward", trained && "Advantage", "Response", "Tokens"].filter(Boolean),
+      ranked.map((episode) => drawEpisode(episode, largest, scored, trained))),
     trained && !largest && !group.cut && note("Every advantage is 0, so this group's rewards teach nothing."),
     group.cut && note("This group is too large for the page: these are its first episodes."),
   ];
@@ -48,9 +49,11 @@ function drawGroup(group, trained) {
 
 function showGroups(run) {
   const steps = Object.entries(run.samples).flatMap(([kind, own]) => own.steps.map((step) => ({ ...step, trained: kind === "rollouts" })));
-  if (!steps.length) return section("groups", "Groups", [], html("div.card", note(!samplesEpisodes(run) ? "This algorithm samples no episodes." : "No episodes have been written yet.")));
+  if (!steps.length) return section("groups", "Groups", [], html("div.card", note("No episodes have been written: the run samples none, or has not got that far.")));
 
   const rewards = steps.flatMap((step) => step.groups.flatMap(rewardsOf));
+  // A run may have no rewards, as in distillation. One whose rewards all failed has their metrics.
+  const scored = rewards.length > 0 || [...run.curves.metrics.keys()].some((name) => name.startsWith("reward/"));
   const [low, high] = [Math.min(0, ...rewards), Math.max(...rewards)];
   const shade = (reward) =>
     reward === null ? "var(--warn)" : `color-mix(in srgb, var(--good) ${(100 * (reward - low)) / (high - low || 1)}%, var(--grey))`;
@@ -65,11 +68,11 @@ function showGroups(run) {
     const buttons = matches.toSorted((a, b) => key(a) - key(b)).map((group) => {
       function onclick(event) {
         for (const button of buttons) button.setAttribute("aria-pressed", button === event.currentTarget);
-        fill(detail, drawGroup(group, trained));
+        fill(detail, drawGroup(group, scored, scored && trained));
       }
       return html("button", { type: "button", onclick },
         html("span.line", (group.prompt.at(-1)?.[1] ?? "").slice(0, 200)),
-        html("span.row", group.episodes.map(({ reward }) => swatch(shade(reward))), html("span.note", figure(mean(rewardsOf(group))))));
+        scored && html("span.row", group.episodes.map(({ reward }) => swatch(shade(reward))), html("span.note", figure(mean(rewardsOf(group))))));
     });
     fill(list, buttons.length ? buttons : html("p.note.empty", "No group of this step matches."));
     detail.hidden = !buttons.length;
@@ -85,7 +88,7 @@ function showGroups(run) {
   };
   section("groups", "Groups", [
     choice("Step", steps.map(({ step, trained }) => `${whole(step)}${trained ? "" : " (held-out)"}`), set("step"), chosen.step),
-    choice("Order", ORDERS.map(([name]) => name), set("order")),
+    scored && choice("Order", ORDERS.map(([name]) => name), set("order")),
     html("input", { type: "search", placeholder: "Find text", oninput: (event) => set("text")(event.target.value.toLowerCase()) }),
   ], html("div.browser", list, detail), left);
   draw();

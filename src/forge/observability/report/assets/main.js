@@ -35,10 +35,8 @@ function headlines(run) {
   const partial = run.curves.sampled || run.events_cut || !run.curves.metrics.size;
   return [
     ["Steps", `${whole(run.step)}${run.settings.steps ? ` of ${whole(Number(run.settings.steps))}` : ""}`],
-    ...(!runs.some(samplesEpisodes)
-      ? [["Loss, first to last", change(LOSS)], ["Validation, first to last", change(VALIDATION)]]
-      : [["Reward, first to last", change(REWARD)], ["Held-out, first to last", change(EVALUATION)]]),
-    ["Mean step", seconds === null ? "–" : duration(seconds)],
+    ...HEADLINES.map((name) => [`${titleOf(name)}, first to last`, change(name)]),
+    ...recorded([STEP_TIME]).map(() => ["Mean step", seconds === null ? "–" : duration(seconds)]),
     ["Faults", html("a", { href: "#faults" }, `${whole(faults)}${partial ? " seen" : ""}`,
       run.warnings.length > 0 && html("span.warn", `, ${counted(run.warnings.length, "warning")}`))],
   ];

@@ -6,51 +6,66 @@ from dataclasses import replace
 
 import pytest
 import torch
-from forge.generation.conversation import Conversations
 
+from forge.actors.reward import EnvironmentActor
 from forge.config.schema import EnvironmentConfig
-from forge.data.chat_format import ChatFormat
 from forge.data.rows import Row
-from forge.data.tokenizer import encode_prompt, load_tokenizer
+from forge.data.tokenizer import encode_prompt
 from forge.data.turns import describe_tools
-from forge.generation.engine import Request
 from forge.observability import metrics
-from forge.rl.types import Batch, Episode, Group, Observation, Prompt, Slot
+from forge.rl import Batch, Completion, Episode, Group, PolicyObjective, Prompt, Slot
+from forge.rollouts.turns import MultiTurn
 from forge.training.loading import weights_of
 from forge.training.trainer import Trainer
 from tests import plain, tiny
 from tests.data.formats import CHANNELS, CHATML, OPENS_THINK, byte_tokenizer
 from tests.environments import samples
 from tests.generation.serving import ON_GPU, Serving
+from tests.rollouts.roles import Local, sampler_of
 from tests.run.command import Command, tiny_config
 from tests.training.test_trainer import ALONE
 
 SETTINGS = EnvironmentConfig([f"{samples.__file__}:look_up"], f"{samples.__file__}:Countdown", max_turns=3, workers=1)
 
 
+async def roll_out(prompt, config, spec, engine, ways=(False,)):
+    """The prompt's episodes, for each value of `in_rounds`."""
+    environment, groups = EnvironmentActor(config), []
+    await environment.setup()
+    try:
+        for in_rounds in ways:
+            (sampler := await sampler_of(prompt, config, spec, engine)).seed = 3
+            groups.append(await MultiTurn(config, Local(environment).answer.route, in_rounds)(prompt.row, sampler))
+    finally:
+        await environment.teardown()
+    return groups
+
+
+def sequence(episode):
+    """All the ids of an episode, whose turns must make one sample."""
+    (sample,) = episode.samples
+    return sample.token_ids.tolist()
+
+
 @pytest.mark.skipif(ON_GPU, reason="compares in float32")
 def test_turns_replay_exactly_with_their_routing_and_do_not_depend_on_their_company(tmp_path):
     folder = samples.save_caller("qwen3_moe", tmp_path)
-    tokenizer, prompt = load_tokenizer(folder), Prompt(Slot(1, 0), Row("w9", None, {}, ""), (1, 5, 9, 3, 6))
-    request = Request(prompt.token_ids, 8, 60, seed=3, stop_ids=frozenset(range(2, 12)), with_routing=True)
-
-    async def talk(engine):
-        chat = ChatFormat(tokenizer, stop_ids=request.stop_ids)
-        conversations = Conversations(SETTINGS, engine, chat, describe_tools(tokenizer, SETTINGS))
-        await conversations.responder.pool.start()
-        started = [(prompt, request, await engine.generate(request))]
-        ways = [(await conversations.finish(started, in_rounds))[0] for in_rounds in (True, False)]
-        await conversations.responder.pool.close()
-        return ways
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(2, 12)]}))
+    prompt = Prompt(Slot(1, 0), Row("w9", None, {}, ""), (1, 5, 9, 3, 6))
+    config = replace(
+        tiny.config("trainer.router_replay=true", "group_size=8", "max_res_tokens=60"), environment=SETTINGS
+    )
 
     with Serving("torch", folder, router_replay=True) as serving:
         serving.run(serving.send(weights_of(plain.load(folder))))
-        episodes, apart = serving.run(talk(serving.engine))
-    assert [one.sequence() for one in episodes] == [one.sequence() for one in apart]
+        episodes, apart = serving.run(roll_out(prompt, config, tiny.spec(folder), serving.engine, (True, False)))
+    assert [sequence(one) for one in episodes] == [sequence(one) for one in apart]
     assert {message["role"] for one in episodes for message in one.messages} == {"assistant", "tool", "user"}
-    assert {one.truncated for one in episodes} == {False, True} and all(len(one.sequence()) <= 60 for one in episodes)
+    assert {one.truncated for one in episodes} == {False, True} and all(
+        len(sequence(one)) <= 5 + 60 for one in episodes
+    )
 
-    trainer = Trainer(tiny.config("trainer.router_replay=true"), tiny.spec(folder), ALONE)
+    trainer = Trainer(config, tiny.spec(folder), ALONE, PolicyObjective(config))
     trainer.train_step(Batch(1, (Group(prompt, tuple(replace(one, advantage=1.0) for one in episodes)),)))
     results = metrics.drain().results()
     assert results["rl_trainer/gen_kl_error"] < 1e-9 and results["moe/rerouted_fraction"] == 0
@@ -64,27 +79,24 @@ class Script:
 
     async def generate(self, request):
         ids = next(self._turns)
-        return [Episode(ids, (0.0,) * len(ids), (0,) * len(ids))]
+        return [Completion.of(request.prompt_ids, ids, (0.0,) * len(ids), (0,) * len(ids))]
 
 
-def play(template, turns, environment, tools=(), variables=None, offers=None, **of_row):
+def play(folder, template, turns, environment, tools=(), variables=None, offers=None, **of_row):
     """The episode in which the model says these turns, and the text of all of its ids."""
     settings = EnvironmentConfig(list(tools), f"{samples.__file__}:{environment}", max_turns=len(turns), workers=1)
     tokenizer, row = byte_tokenizer(template), Row("Guess.", "18", {}, "", offers, **of_row)
     offered = describe_tools(tokenizer, settings, variables)
     prompt = Prompt(Slot(1, 0), row, encode_prompt(tokenizer, row, None, offered, variables))
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    config = tiny.config("group_size=1", "max_res_tokens=2000")
+    config = replace(config, environment=settings, chat_template_kwargs=variables or {})
 
-    async def main():
-        engine, request = Script(tokenizer, turns), Request(prompt.token_ids, 1, 2000)
-        conversations = Conversations(settings, engine, ChatFormat(tokenizer, variables), offered)
-        await conversations.responder.pool.start()
-        try:
-            return await conversations.finish([(prompt, request, await engine.generate(request))], in_rounds=False)
-        finally:
-            await conversations.responder.pool.close()
-
-    ((episode,),) = asyncio.run(main())
-    return episode, tokenizer.decode([*prompt.token_ids, *episode.sequence()])
+    ((episode,),) = asyncio.run(
+        roll_out(prompt, config, tiny.spec(str(folder), max_tokens=4000), Script(tokenizer, turns))
+    )
+    return episode, tokenizer.decode(sequence(episode))
 
 
 @pytest.mark.parametrize(
@@ -98,23 +110,24 @@ def play(template, turns, environment, tools=(), variables=None, offers=None, **
         ),
     ],
 )
-def test_an_environment_gets_a_thinking_model_s_answer(template, turn):
-    episode, _ = play(template, [turn.format(9), turn.format(18)], "Guessing")
+def test_an_environment_gets_a_thinking_model_s_answer(tmp_path, template, turn):
+    episode, _ = play(tmp_path, template, [turn.format(9), turn.format(18)], "Guessing")
     assert (episode.environment_reward, episode.messages[1]["content"]) == (1, "Higher.")
     assert (episode.answer, episode.reasoning) == ("18", "Not 3.")
 
 
-def test_a_step_gets_the_parts_that_it_names_and_no_answer_from_unfinished_reasoning():
-    episode, _ = play(OPENS_THINK, ["Hm.</think>9<|im_end|>", "18<|im_end|>", "<|im_end|>"], "Echo")
+def test_a_step_gets_the_parts_that_it_names_and_no_answer_from_unfinished_reasoning(tmp_path):
+    episode, _ = play(tmp_path, OPENS_THINK, ["Hm.</think>9<|im_end|>", "18<|im_end|>", "<|im_end|>"], "Echo")
     assert [message["content"] for message in episode.messages[1::2]] == ["9|Hm.|Hm.</think>9", "|18|18"]
 
 
-def test_a_row_s_tools_and_variables_reach_every_turn_and_no_other_tool_runs():
+def test_a_row_s_tools_and_variables_reach_every_turn_and_no_other_tool_runs(tmp_path):
     names = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     template = names + CHATML + "{% if add_generation_prompt %}" + names + " {{ mood }}{{ pace }}:{% endif %}"
     calls = [{"name": "look_up", "arguments": {"n": 7}}, {"name": "calculator", "arguments": {"expression": "1"}}]
     turns = [*(f"<tool_call>{json.dumps(call)}</tool_call><|im_end|>" for call in calls), "9<|im_end|>", "18<|im_end|>"]
     episode, text = play(
+        tmp_path,
         template,
         turns,
         "Guessing",
@@ -146,13 +159,16 @@ def test_a_base_model_stops_at_the_template_s_end_of_turn_and_at_a_stop_string(t
 
 def test_observations_are_read_and_carry_no_loss(model_folder):
     group, model = tiny.group(3, [5]), plain.load(model_folder())
-    sampled, said = group.episodes[0].token_ids, [Observation(2, (20, 21, 22)), Observation(4, (23,))]
+    sampled = group.samples[0].target_ids.tolist()
     ids = [*group.prompt.token_ids, *sampled[:2], 20, 21, 22, *sampled[2:4], 23, sampled[4]]
     scored = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]][[2, 3, 7, 8, 10]]
     (-1.5 * scored.mean()).backward()
 
-    episode = replace(group.episodes[0], logprobs=tuple(scored.tolist()), advantage=1.5, observations=tuple(said))
-    trainer = Trainer(tiny.config(), tiny.spec(model_folder()), ALONE)
+    turns = [(3, 5, scored[:2]), (8, 10, scored[2:4]), (11, 12, scored[4:])]
+    turns = [Completion.of(ids[:start], ids[start:stop], own.tolist(), [0] * len(own)) for start, stop, own in turns]
+    episode = replace(Episode.of(turns), advantage=1.5)
+    assert sequence(episode) == ids
+    trainer = Trainer(config := tiny.config(), tiny.spec(model_folder()), ALONE, PolicyObjective(config))
     trainer.backward([replace(group, episodes=(episode,))])
     actual, expected = ({name: p.grad for name, p in one.named_parameters()} for one in (trainer.lm.model, model))
     plain.assert_same_tensors(actual, expected)
