@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from apps.sft.main import SftConfig
 from forge.config import env
 from forge.config.loading import load_config, to_yaml
-from forge.config.schema import TrainingConfig
 from forge.errors import InputError
 
 RECIPES = Path(__file__).parents[2] / "apps" / "grpo"
@@ -65,10 +65,10 @@ def test_an_explicit_backend_survives_children_and_later_parents_that_do_not_nam
 def test_a_bare_name_is_a_recipe_of_the_app_that_loads_it(tmp_path, name):
     write(tmp_path / "other/quickstart.yaml", "model: own\ndataset: {path: d.jsonl}")
     write(tmp_path / "other/small.yaml", "defaults: quickstart\nsteps: 3")
-    config = load_config(name, recipes=tmp_path / "other", schema=TrainingConfig)
-    assert (type(config), config.model, config.steps, config.output_dir) == (TrainingConfig, "own", 3, "runs/small")
+    config = load_config(name, recipes=tmp_path / "other", schema=SftConfig)
+    assert (type(config), config.model, config.steps, config.output_dir) == (SftConfig, "own", 3, "runs/small")
     with pytest.raises(InputError, match=r"unknown key beta; (?!.*loss)"):
-        load_config(name, ["beta=1"], tmp_path / "other", TrainingConfig)
+        load_config(name, ["beta=1"], tmp_path / "other", SftConfig)
 
 
 @pytest.mark.parametrize("recipe", [path.stem for path in RECIPES.glob("*.yaml")])

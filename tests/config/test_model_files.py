@@ -29,7 +29,7 @@ def begin(model_folder, tmp_path, monkeypatch):
 
     def begin(*overrides):
         config, spec = tiny.config("model=start", *overrides), tiny.spec(str(start))
-        monkeypatch.setattr(snapshot, "_current", take_snapshot(config, None, spec))
+        monkeypatch.setattr(snapshot, "_current", take_snapshot(config, (), spec))
         return config, spec
 
     return begin

@@ -43,7 +43,7 @@ def begin(files):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     load_callable("reward.py:f", "the reward")
-    taken = take_snapshot(tiny.config("rewards=[reward.py:f]", "output_dir=run"), None)
+    taken = take_snapshot(tiny.config("rewards=[reward.py:f]", "output_dir=run"), ())
     return taken.with_logs(Path("run/logs").absolute())
 
 
@@ -65,7 +65,7 @@ def scores_after_a_restart(monkeypatch, taken, action, meanwhile=lambda: None):
 
 
 def changes_on_resume(taken):
-    earlier, now = (InputDigests.of(one, {}, None) for one in (taken, begin({})))
+    earlier, now = (InputDigests.of(one, {}, ()) for one in (taken, begin({})))
     return now.changes_since(earlier.without_written(Path("run")))
 
 

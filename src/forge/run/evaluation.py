@@ -46,13 +46,13 @@ class HeldOutAnswers:
         return [fmean(episode.reward or 0.0 for episode in group.episodes) for group in self.groups]
 
     def describe(self) -> str:
-        return f"held-out {_measure(self.rewards)} {self._score} ({len(self.groups)} prompts)"
+        return f"held-out {_measure(self.groups)} {self._score} ({len(self.groups)} prompts)"
 
     def summary(self, before: "HeldOutAnswers | None") -> list[str]:
         """The score before and after training, and two answers: ones whose reward changed, if any did."""
         if not before:
             return [f"After training: {self.describe()}"]
-        measure = _measure(before.rewards + self.rewards)
+        measure = _measure([*before.groups, *self.groups])
         lines = [f"Held-out {measure}: {before._score} before, {self._score} after ({len(self.groups)} prompts)"]
         pairs = zip(before.groups, self.groups, strict=True)
         for old, new in sorted(pairs, key=lambda pair: pair[0].episodes[0].reward == pair[1].episodes[0].reward)[:2]:
@@ -71,8 +71,8 @@ class HeldOutAnswers:
         return f"{fmean(self.rewards):.3f}" + (f" with {failed} failed" if failed else "")
 
 
-def _measure(rewards: list[float]) -> str:
-    return "accuracy" if set(rewards) <= {0, 1} else "reward"
+def _measure(groups: list[Group]) -> str:
+    return "accuracy" if {one.reward for group in groups for one in group.episodes} <= {0, 1} else "reward"
 
 
 def _shortened(text: str) -> str:
