@@ -1,14 +1,14 @@
 """The report in a real browser."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 
+from forge.config.schema import Config, DatasetConfig
+from forge.data.rows import Row
 from forge.observability.report import write_report
-from forge.rl import Episode
+from forge.rl import Completion, Episode, Group, Prompt, Slot
 from forge.run.folder import RunFolder
-from tests import tiny
 from tests.observability.runs import LAUNCHED, REWARD, episode, write_lines, write_run
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -192,14 +192,14 @@ def test_headlines_and_curves_are_of_the_metrics_that_the_run_has(show, tmp_path
 
 def test_an_episode_of_several_samples_is_one_row_and_a_run_without_rewards_shows_none(show, tmp_path):
     def sample(version, logprobs):
-        return tiny.episode([1], [7] * len(logprobs), logprobs, [version] * len(logprobs)).samples[0]
+        return Completion.of([1], [7] * len(logprobs), logprobs, [version] * len(logprobs)).sample
 
     episodes = (
         Episode((sample(0, [-1]), sample(1, [-2, -6])), response="both"),
         Episode((sample(0, [-1]),), response="one"),
     )
-    folder = RunFolder(tiny.config(f"output_dir={tmp_path / 'run'}"))
-    folder.write_episodes("rollouts", 1, [replace(tiny.group(1, []), episodes=episodes)])
+    folder = RunFolder(Config(dataset=DatasetConfig("task:last_word"), output_dir=str(tmp_path / "run"), rewards=[]))
+    folder.write_episodes("rollouts", 1, [Group(Prompt(Slot(1, 0), Row("Go", None, {}, ""), (1,)), episodes)])
     folder.release()
     page = show(tmp_path / "run")
     assert [row.split() for row in page.locator(".episode").all_inner_texts()] == [["both", "3"], ["one", "1"]]
