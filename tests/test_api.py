@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import forge
-from forge.api import fingerprint
+from forge.config.in_memory import fingerprint
 from forge.errors import InputError, RunError
 from tests import tiny
 from tests.processes import alive, wait_until
