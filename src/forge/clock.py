@@ -23,6 +23,9 @@ class Stopwatch:
 
     def __init__(self, longest_gap_s: float = _LONGEST_GAP_S) -> None:
         self._longest_gap_s = longest_gap_s
+        self.restart()
+
+    def restart(self) -> None:
         self._read_at, self._elapsed = time.monotonic(), 0.0
 
     def elapsed(self) -> float:
@@ -32,8 +35,8 @@ class Stopwatch:
 
 
 @asynccontextmanager
-async def timeout(seconds: float) -> AsyncIterator[None]:
-    """As `asyncio.timeout`. A pause uses up at most a second of it, and at most a fifth."""
+async def timeout(seconds: float) -> AsyncIterator[Stopwatch]:
+    """As `asyncio.timeout`. A pause uses up at most a second of it, and at most a fifth. It can be restarted."""
     loop, gap_s = asyncio.get_running_loop(), min(seconds / 5, _LONGEST_GAP_S)
     stopwatch = Stopwatch(gap_s)
     timer: asyncio.TimerHandle
@@ -48,7 +51,7 @@ async def timeout(seconds: float) -> AsyncIterator[None]:
     async with asyncio.timeout(None) as limit:
         timer = loop.call_later(gap_s / 2, look)
         try:
-            yield
+            yield stopwatch
         finally:
             timer.cancel()
 

@@ -52,24 +52,31 @@ def test_a_step_of_which_a_dead_buffer_held_groups_is_admitted_again_whole_once_
             options = ReplayBufferActor.options(restarts=Restarts(), prepare=buffer.note_restart)
             roles["replay_buffer"] = await options.as_actor(config)
             admitted, consumer = admitting(buffer)
+
+            async def admission_of(count):
+                while len(admitted) < count:
+                    await asyncio.sleep(0.01)
+
             buffer.advance(0)
+            await admission_of(4)
             taking = asyncio.ensure_future(buffer.take(1))
-            await buffer.add(groups[0])
+            for group in (groups[0], groups[2], groups[3]):
+                await buffer.add(group)
             with pytest.raises(ValueError, match="filled twice"):
                 await buffer.add(groups[0])
-            assert await buffer.after(0) == groups[:1]
+            assert await buffer.after(0) == [groups[0], *groups[2:]]
 
             os.kill(provisioner.processes[0].pid, signal.SIGKILL)
-            await buffer.add(groups[2])
-            assert admitted == slots and await buffer.after(0) == groups[2:3]
+            await admission_of(6)
+            assert admitted == [*slots, *slots[2:]]
             await buffer.add(groups[1])
-            while len(admitted) < 6:
-                await asyncio.sleep(0.01)
-            assert admitted[4:] == slots[:2] and await buffer.after(0) == groups[2:3] and not taking.done()
+            await buffer.add(groups[2])
+            await admission_of(8)
+            assert admitted[6:] == slots[:2] and await buffer.after(0) == groups[2:3] and not taking.done()
             for group in (groups[1], groups[0], groups[3]):
                 await buffer.add(group)
             assert [*(await taking).groups, *(await buffer.take(2)).groups] == groups
             await consumer
-            assert len(admitted) == 6
+            assert len(admitted) == 8
 
     asyncio.run(main())

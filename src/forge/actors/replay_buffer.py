@@ -25,9 +25,10 @@ class ReplayBufferActor(ForgeActor):
         self._buffer = Buffer(*self._sizes, groups)
 
     @concurrent_endpoint
-    async def add(self, group: Group) -> None:
-        with group.prompt.metric_scope(), Tracer("buffer_perf/add"):
-            await self._buffer.add(group)
+    async def add(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            with group.prompt.metric_scope(), Tracer("buffer_perf/add"):
+                await self._buffer.add(group)
 
     @concurrent_endpoint
     async def take(self, step: int) -> Batch:

@@ -42,11 +42,13 @@ def plan(arguments: Namespace) -> int:
     # Imported here, since they load Monarch, which other subcommands do without.
     from forge.observability.console import printable
     from forge.planning.printing import as_text
-    from forge.run.algorithm import load_any
+    from forge.run.algorithm import app_of, load_any
     from forge.run.forecast import forecast
 
-    config = load_any(arguments.config, arguments.overrides, arguments.algorithm)
+    algorithm = arguments.algorithm or app_of(arguments.config, arguments.overrides)
+    config = load_any(arguments.config, arguments.overrides, algorithm)
     found, refusal = forecast(config, arguments.gpu, arguments.gpus_per_host, arguments.link_rate)
+    found["algorithm"] = algorithm
     print(json.dumps(found, indent=2) if arguments.json else printable(as_text(found)), flush=True)
     if refusal:
         raise InputError(refusal)

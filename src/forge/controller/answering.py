@@ -4,6 +4,7 @@ import io
 import pickle
 import sys
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,6 +17,9 @@ Call = tuple[int, str, bytes]
 """A ticket, an endpoint's name, and its packed arguments."""
 Answer = tuple[int, bool, bytes]
 """A ticket, whether the call raised, and its packed result or error."""
+
+LINGER_S = 0.01
+"""The least time between two messages to or from a busy actor."""
 
 # A thread of its own, so that no answer waits for a later call that blocks the actor.
 _sender = ThreadPoolExecutor(1, "forge-answers")
@@ -47,17 +51,29 @@ class _Outbox:
         self._port = port
         self._answers: list[Answer] = []
         self._lock = threading.Lock()
+        self._idle = threading.Event()
+        self._open, self._sent_at = 0, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Outbox, (self._port,)  # An endpoint with an explicit response port may hand it on.
 
+    def expect(self, calls: int) -> None:
+        with self._lock:
+            self._open += calls
+            self._idle.clear()
+
     def put(self, answer: Answer) -> None:
         with self._lock:
+            self._open -= 1
+            if self._open <= 0:
+                self._idle.set()
             self._answers.append(answer)
             if len(self._answers) == 1:
                 _sender.submit(self._send).add_done_callback(Future.result)  # Which logs an error.
 
     def _send(self) -> None:
+        self._idle.wait(self._sent_at + LINGER_S - time.monotonic())
+        self._sent_at = time.monotonic()
         with self._lock:
             answers, self._answers = self._answers, []
         self._port.send(answers)
@@ -80,8 +96,7 @@ class Answering(Actor):
     """Monarch hands an actor one message at a time, so endpoints take turns or overlap just as they do under it."""
 
     async def _forge_answer(self, port: Port | None, calls: list[Call]) -> None:
-        for call in calls:
-            reply = self._forge_reply(port, call)
+        for reply, call in zip(self._forge_replies(port, calls), calls, strict=True):
             try:
                 run, answers_itself = self._forge_bind(reply, call)
                 result = await run()
@@ -91,8 +106,7 @@ class Answering(Actor):
                 reply.exception(ActorError(error))
 
     def _forge_answer_sync(self, port: Port | None, calls: list[Call]) -> None:
-        for call in calls:
-            reply = self._forge_reply(port, call)
+        for reply, call in zip(self._forge_replies(port, calls), calls, strict=True):
             try:
                 run, answers_itself = self._forge_bind(reply, call)
                 result = run()
@@ -101,11 +115,12 @@ class Answering(Actor):
             except Exception as error:
                 reply.exception(ActorError(error))
 
-    def _forge_reply(self, port: Port | None, call: Call) -> _Reply:
+    def _forge_replies(self, port: Port | None, calls: list[Call]) -> list[_Reply]:
         """Only a line's first message brings its port."""
         if port is not None and "_forge_outbox" not in vars(self):
             self._forge_outbox = _Outbox(port)
-        return _Reply(self._forge_outbox, call[0])
+        self._forge_outbox.expect(len(calls))
+        return [_Reply(self._forge_outbox, ticket) for ticket, *_ in calls]
 
     def _forge_bind(self, reply: _Reply, call: Call) -> tuple[Any, bool]:
         """A concurrent endpoint is one that takes the response port, starts a task and returns."""

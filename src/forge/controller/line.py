@@ -12,7 +12,7 @@ from typing import Any
 
 from monarch.actor import Channel, as_endpoint
 
-from forge.controller.answering import Answer, Call
+from forge.controller.answering import LINGER_S, Answer, Call
 
 # An actor starts on the first calls of a burst while the rest travel, and its other tasks get a turn in between.
 _CALLS_A_MESSAGE = 64
@@ -25,7 +25,7 @@ class Line:
         self._endpoint = as_endpoint(actor._forge_answer_sync if is_sync else actor._forge_answer)
         self._port: Any
         self._port, self._receiver = Channel.open()
-        self._tickets = count()
+        self._tickets, self._sent_at = count(), 0.0
         self._unsent: list[Call] = []
         self._unanswered: dict[int, asyncio.Future[Any]] = {}
         self._message: Any = None
@@ -39,13 +39,15 @@ class Line:
         if len(self._unsent) == _CALLS_A_MESSAGE:
             self._send()
         elif len(self._unsent) == 1:
-            loop.call_soon(self._send)
+            # As in Nagle's algorithm, a call waits for company only while the actor has other work.
+            loop.call_later(self._sent_at + LINGER_S - loop.time() if len(self._unanswered) > 1 else 0, self._send)
         return answer
 
     def _send(self) -> None:
         calls, self._unsent = self._unsent, []
         if not calls:
             return
+        self._sent_at = asyncio.get_running_loop().time()
         try:
             self._endpoint.broadcast(self._port, calls)
         except Exception as error:

@@ -31,6 +31,7 @@ def as_text(plan: _Data) -> str:
 
 def _model(plan: _Data) -> Iterator[tuple[str, str]]:
     yield "name", plan["model"]
+    yield "algorithm", plan["algorithm"]
     experts = f", {plan['expert_parameters']:,} of them in routed experts" if plan["expert_parameters"] else ""
     yield "parameters", f"{plan['parameters']:,}{experts}"
     yield "trained", f"{plan['trained_parameters']:,}"

@@ -4,6 +4,7 @@ A `Batch` has a `Group` for each `Slot` of a step. A group has the `Episode`s of
 `Sample`s that it is trained as. A `Rollout` makes a group's episodes, from the `Completion`s of a `Sampler`.
 """
 
+import struct
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -44,7 +45,7 @@ class Sample:
     @classmethod
     def of(cls, prompt_ids: Sequence[int], response_ids: Sequence[int], **values: Any) -> "Sample":
         """A sample whose targets are the response."""
-        ids = np.concatenate([np.asarray(part, np.int32) for part in (prompt_ids, response_ids)])
+        ids = _array("i", [*prompt_ids, *response_ids])
         return cls(ids, np.arange(len(ids)) >= len(prompt_ids), values)
 
     def __len__(self) -> int:
@@ -60,8 +61,8 @@ class Sample:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As bytes, which pickle several times as fast as arrays."""
-        values = [(name, value.tobytes(), value.dtype.str, value.shape) for name, value in self.values.items()]
-        return _unpickled_sample, (self.token_ids.tobytes(), self.loss_mask.tobytes(), values, self.routing)
+        values = [(name, _bytes(value), value.dtype.str, value.shape) for name, value in self.values.items()]
+        return _unpickled_sample, (_bytes(self.token_ids), _bytes(self.loss_mask), values, self.routing)
 
     @property
     def targets(self) -> int:
@@ -79,6 +80,16 @@ class Sample:
 
     def with_values(self, **values: Any) -> "Sample":
         return replace(self, values={**self.values, **values})
+
+
+def _array(code: str, numbers: Sequence[float]) -> np.ndarray:
+    """From a list this is twice as fast as NumPy."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}{code}", *numbers), code)
+
+
+def _bytes(array: np.ndarray) -> bytes:
+    """Those that it was made from, if it was, so that passing a sample on copies nothing."""
+    return array.base if isinstance(array.base, bytes) and len(array.base) == array.nbytes else array.tobytes()
 
 
 def _unpickled_sample(ids: bytes, mask: bytes, values: list[Any], routing: tuple[np.ndarray, ...]) -> Sample:
@@ -110,12 +121,12 @@ class Completion:
         cls,
         prompt_ids: Sequence[int],
         token_ids: Sequence[int],
-        logprobs: ArrayLike,
-        versions: ArrayLike,
+        logprobs: Sequence[float],
+        versions: Sequence[int],
         truncated: bool = False,
     ) -> "Completion":
         """`logprobs` are under the distribution that each token was drawn from, by those `versions` of the weights."""
-        values = {"logprobs": np.asarray(logprobs, np.float32), "policy_versions": np.asarray(versions, np.int32)}
+        values = {"logprobs": _array("f", logprobs), "policy_versions": _array("i", versions)}
         return cls(Sample.of(prompt_ids, token_ids, **values), truncated)
 
     @property

@@ -58,7 +58,12 @@ def find_algorithm(name: str) -> tuple[Algorithm, Path]:
 
 
 def load_any(name: str, overrides: Sequence[str] = (), algorithm: str | None = None) -> Any:
-    """Load a file, or a recipe such as `qwen3_8b` or `sft/quickstart`, for the app whose keys suit it best."""
+    """Load a file, or a recipe such as `qwen3_8b` or `sft/quickstart`, by default for the app that it suits best."""
+    found, folder = find_algorithm(algorithm or app_of(name, overrides))
+    return load_config(name, overrides, folder, found.schema)
+
+
+def app_of(name: str, overrides: Sequence[str]) -> str:
     keys, recipes = {text.partition("=")[0].partition(".")[0] for text in overrides}, []
     for source in _sources(name, Path(), ()):
         keys |= source.keys() if isinstance(source, dict) else set()
@@ -69,10 +74,9 @@ def load_any(name: str, overrides: Sequence[str] = (), algorithm: str | None = N
         own = [(apps()[app] / f"{recipe.removeprefix(f'{app}/')}.yaml").is_file() for recipe in recipes]
         return own.count(False), len(keys - known), 0 if recipes else len(known)
 
-    if not (algorithm or apps()):
+    if not apps():
         raise InputError("another package named apps hides Forge's; take it off the path, or give --algorithm=FILE")
-    found, folder = find_algorithm(algorithm or min(apps(), key=misfit))
-    return load_config(name, overrides, folder, found.schema)
+    return min(apps(), key=misfit)
 
 
 def _sources(name: str, folder: Path, children: tuple[Path, ...]) -> Iterator[dict[str, Any] | str]:

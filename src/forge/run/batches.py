@@ -11,6 +11,9 @@ from forge.controller.changes import Changes
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.rl.types import Batch, Group, Slot
 
+# A message costs both sides more than a group does, and no group is needed before its step is whole.
+_GROUPS_A_MESSAGE = 32
+
 
 class Batches:
     """Batches from the data set, which can give any step's again."""
@@ -53,7 +56,7 @@ class Batches:
 
 
 class ReplayBuffer(Batches):
-    """The controller's end of the buffer. It knows which slots are filled, and holds no group.
+    """The controller's end of the buffer. It knows which slots are filled, and keeps no group that it has sent.
 
     Staleness is bounded before any work is done, so that nothing is generated only to be thrown away.
     """
@@ -67,7 +70,11 @@ class ReplayBuffer(Batches):
         self.taken = step
         self._version: int | None = None
         self._admitted = step
+        self._awaited: defaultdict[int, set[int]] = defaultdict(set)
+        """For each step, the slots that are admitted, and whose groups have not been added."""
+        self._unsent: list[Group] = []
         self._in_flight: Counter[int] = Counter()
+        """For each step, the slots that are admitted and whose groups the buffer does not hold yet."""
         self._lost: set[int] = set()
         """The steps of which a buffer that has died held groups."""
         self._filled: defaultdict[int, set[int]] = defaultdict(set)
@@ -86,6 +93,7 @@ class ReplayBuffer(Batches):
         """Every replica of the policy now holds `version`."""
         self._version = version
         self._filled.pop(version, None)
+        self._awaited.pop(version, None)
         self._changes.notify()
 
     async def slots(self) -> AsyncIterator[Slot]:
@@ -98,8 +106,8 @@ class ReplayBuffer(Batches):
                 await self._roles["replay_buffer"].discard.call_one(step)
             if step:
                 self._admitted = max(self._admitted, step)
-                empty = self._empty(step)
-                self._in_flight[step] = len(empty)
+                empty = [index for index in range(self._config.prompts_per_step) if index not in self._filled[step]]
+                self._in_flight[step], self._awaited[step] = len(empty), set(empty)
                 for index in empty:
                     yield Slot(step, index)
 
@@ -111,28 +119,35 @@ class ReplayBuffer(Batches):
         is_fresh = self._version is not None and self._admitted - self._version <= self._config.max_policy_age
         return next(lost, self._admitted + 1 if is_fresh and self._admitted < self._config.steps else 0)
 
-    def _empty(self, step: int) -> list[int]:
-        return [index for index in range(self._config.prompts_per_step) if index not in self._filled[step]]
-
     async def add(self, group: Group) -> None:
         slot = group.prompt.slot
-        if slot.step <= self.taken or slot.index in self._filled[slot.step]:
-            raise ValueError(f"{slot} was filled twice")
-        await self._roles["replay_buffer"].add.call_one(group)
-        self._filled[slot.step].add(slot.index)
-        self._in_flight[slot.step] -= 1
-        if not self._in_flight[slot.step]:
-            del self._in_flight[slot.step]
-            self._changes.notify()
+        if slot.index not in (awaited := self._awaited[slot.step]):
+            raise ValueError(f"{slot} was filled twice, or was never admitted")
+        awaited.remove(slot.index)
+        self._unsent.append(group)
+        if len(self._unsent) == _GROUPS_A_MESSAGE or not awaited:
+            await self._send()
+
+    async def _send(self) -> None:
+        groups, self._unsent = self._unsent, []
+        await self._roles["replay_buffer"].add.call_one(groups)
+        for slot in (group.prompt.slot for group in groups):
+            self._filled[slot.step].add(slot.index)
+            self._in_flight[slot.step] -= 1
+        self._in_flight = +self._in_flight
+        self._changes.notify()
 
     async def _fetch(self, step: int) -> Batch:
         return await self._roles["replay_buffer"].take.call_one(step)
 
     async def after(self, step: int) -> list[Group]:
-        with suppress(ReplicaFailure):  # The groups have then gone with it, and a resumed run samples them again.
-            return (await self._roles["replay_buffer"].crew.choose().call("after", step))[0]
-        return []
+        unsent = [
+            *self._unsent
+        ]  # The buffer answers in order, so it has all that were sent before now, and no later one.
+        with suppress(ReplicaFailure):  # Its groups have then gone with it, and a resumed run samples them again.
+            return (await self._roles["replay_buffer"].crew.choose().call("after", step))[0] + unsent
+        return unsent
 
     def lacking(self) -> str:
-        empty = ", ".join(map(str, self._empty(step := self.taken + 1)[:8]))
+        empty = ", ".join(map(str, sorted(self._awaited[step := self.taken + 1])[:8]))
         return empty and f". The trainer waits for the buffer, which lacks group {empty} of step {step}"

@@ -29,6 +29,7 @@ from forge.run.model_folder import ModelFolder
 
 FORMAT_VERSION = 1
 _EPISODES = ("rollouts", "eval")
+_EPISODE_FIELDS = ("response", "reward", "rewards", "advantage", "truncated")
 _RESERVE_BYTES = 1 << 20
 
 
@@ -124,19 +125,19 @@ class RunFolder:
     def write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
         """`kind` is `rollouts` or `eval`."""
         (self.path / kind).mkdir(exist_ok=True)
-        _replace(self.path / kind / f"step_{step:06}.jsonl", "\n".join(line for one in groups for line in _lines(one)))
+        _replace(self.path / kind / f"step_{step:06}.jsonl", (line for one in groups for line in _lines(one)))
 
 
-def _lines(group: Group) -> Iterator[str]:
-    """orjson writes the numbers of the tokens ten times as fast, but refuses some text that a data set may hold."""
+def _lines(group: Group) -> Iterator[bytes]:
     slot, row = group.prompt.slot, group.prompt.row
-    shared = json.dumps({"step": slot.step, "group": slot.index, "prompt": row.prompt, "target": row.target})[:-1]
+    shared = json.dumps({"step": slot.step, "group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
     for index, episode in enumerate(group.episodes):
-        texts = {name: getattr(episode, name) for name in ("response", "reward", "rewards", "advantage", "truncated")}
-        own = json.dumps({"episode": index} | texts | ({"messages": episode.messages} if episode.messages else {}))
+        own = {"episode": index} | {name: getattr(episode, name) for name in _EPISODE_FIELDS}
+        texts = json.dumps(own | ({"messages": episode.messages} if episode.messages else {})).encode()
         for sample in episode.samples:
+            # orjson writes numbers ten times as fast, but refuses some text that a data set may hold.
             numbers = orjson.dumps(_numbers(sample, bool(episode.messages)), option=orjson.OPT_SERIALIZE_NUMPY)
-            yield f"{shared}, {own[1:-1]}, {numbers.decode()[1:]}"
+            yield b"%b, %b, %b\n" % (shared[:-1], texts[1:-1], numbers[1:])
 
 
 def _numbers(sample: Sample, with_mask: bool) -> dict[str, Any]:
@@ -152,11 +153,12 @@ def _numbers(sample: Sample, with_mask: bool) -> dict[str, Any]:
     return numbers | {"loss_mask": mask.astype(np.uint8)}
 
 
-def _replace(path: Path, text: str) -> None:
+def _replace(path: Path, content: str | Iterable[bytes]) -> None:
     """A reader sees the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text + "\n", encoding="utf-8")
+        with partial.open("wb", buffering=1 << 20) as file:
+            file.writelines([f"{content}\n".encode()] if isinstance(content, str) else content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ Each other role's `Crew` restarts it without the algorithm noticing.
 """
 
 import asyncio
+import gc
 import shutil
 import tempfile
 import time
@@ -200,6 +201,9 @@ class Supervisor:
             self._weights.connect(self._roles["trainer"])
             scaler.connect(self.plan.placement, self._roles["policy"])
         self._checkpoints = self._checkpoints_in(self._folder.path)
+        # Groups in flight are many objects and hardly ever garbage, so the collector need not look so often.
+        gc.freeze()
+        gc.set_threshold(20_000)
 
     def _weight_sync(self) -> WeightSync:
         placement = self.plan.placement

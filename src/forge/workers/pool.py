@@ -127,11 +127,12 @@ class WorkerPool:
         results, spent = [], 0.0
         try:
             worker.send(*((method, arguments) for arguments in calls))
-            for _ in calls:
-                async with clock.timeout(self._timeout_s):
+            async with clock.timeout(self._timeout_s) as limit:
+                for _ in calls:
                     result, records, seconds = await worker.receive()
-                results.append((result, records))
-                spent += seconds
+                    results.append((result, records))
+                    spent += seconds
+                    limit.restart()
         except (TimeoutError, *_LOST) as error:
             status, spent = await worker.kill(), math.inf
             await worker.start(self._make_handler)
