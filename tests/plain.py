@@ -29,12 +29,24 @@ def sample_logprobs(model, sample, temperature=1.0):
 
 
 @torch.no_grad()
-def on_policy(model, groups, temperature):
-    """The groups as if `model` had sampled them, so that rounding moves no token across the edge of the clip."""
+def scored(model, groups, name, temperature=1.0):
+    """The groups with the log-probs of `model` as the value `name`."""
     return [
-        group.with_values("logprobs", [sample_logprobs(model, one, temperature).numpy() for one in group.samples])
+        group.with_values(name, [sample_logprobs(model, one, temperature).numpy() for one in group.samples])
         for group in groups
     ]
+
+
+def on_policy(model, groups, temperature):
+    """The groups as if `model` had sampled them, so that rounding moves no token across the edge of the clip."""
+    return scored(model, groups, "logprobs", temperature)
+
+
+def assert_scored(model, groups, temperature=1.0, atol=5e-5):
+    """Each sample's `ref_logprobs` are those of `model`."""
+    for sample in (sample for group in groups for sample in group.samples):
+        expected = sample_logprobs(model, sample, temperature)
+        torch.testing.assert_close(torch.tensor(sample.values["ref_logprobs"]), expected, atol=atol, rtol=0)
 
 
 def dapo_backward(model, groups, temperature=1.0, beta=0.0):
@@ -70,7 +82,8 @@ def backward(
     for row, (sample, episode) in enumerate(rows):
         ids[row, : len(sample)], attended[row, : len(sample)] = torch.tensor(sample.token_ids.tolist()), 1
         targets = (row, sample.loss_mask.nonzero()[0].tolist())
-        sampled[targets], advantage[targets] = float(not (mask_truncated and episode.truncated)), episode.advantage
+        sampled[targets] = float(not (mask_truncated and episode.truncated))
+        advantage[targets] = torch.tensor(sample.values.get("advantages", episode.advantage), dtype=torch.float32)
         old[targets] = torch.tensor(sample.values["logprobs"].tolist())
         if beta:
             reference[targets] = torch.tensor(sample.values["ref_logprobs"].tolist())

@@ -145,3 +145,31 @@ def episode(prompt_ids, token_ids, logprobs=None, versions=None, ref_logprobs=No
 def groups():
     """Uneven lengths, one-token prompts and episodes, and a group of one."""
     return (group(9, [7, 1, 12, 3], 0), group(1, [4, 4, 1], 1), group(14, [6], 2), group(3, [2, 9], 3))
+
+
+# Groups of episodes of samples. A * follows each token that carries loss.
+_TREE = (
+    (
+        ("7 8 9 10* 11* 12 13 14* 15*", "7 8 9 10 11 12 20 21* 22*"),
+        ("7 8 9 10* 11*",),
+        ("7 8 9 10* 11*",),
+        ("7 8 9 10* 30* 31*", "40 8* 9*", "7 8 9 10 30 31 32 33* 34 35*"),
+    ),
+    (("7 8 9 10 11 12 13 14 15 16* 17* 18*",), ("7 8* 50* 51*", "7 8*"), ("7 8 9 10 11 12 13 14 15 16* 19* 20*",)),
+)
+
+
+def tree():
+    """Samples that share prefixes at several depths and across groups, some of them whole, with gaps in their masks."""
+    generator = np.random.default_rng(0)
+
+    def sample(text):
+        mask = ["*" in word for word in text.split()]
+        drawn = generator.uniform(-5, -3.5, (2, sum(mask))).astype(np.float32)
+        values = {"logprobs": drawn[0], "ref_logprobs": drawn[1], "policy_versions": np.zeros(sum(mask), np.int32)}
+        return Sample([*map(int, text.replace("*", "").split())], mask, values)
+
+    def episodes(texts):
+        return tuple(Episode(tuple(map(sample, own)), advantage=generator.uniform(-2, 2)) for own in texts)
+
+    return tuple(Group(group(1, [], index).prompt, episodes(texts)) for index, texts in enumerate(_TREE))

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from apps.grpo.main import ALGORITHM
 from forge.config.model import ModelSpec, find_model
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
@@ -16,13 +17,13 @@ from forge.training.loading import load_hf_config, weights_of
 from forge.training.reference import Reference
 from forge.training.shards import local
 from forge.training.starting_weights import give_weights
-from forge.training.trainer import Trainer
 from forge.weights.buckets import Reader
 from forge.weights.manifest import Manifest
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
 from tests.moe.library import let_ranks_share_a_card, skip_without_the_library
 from tests.ranks import on_ranks
+from tests.trainers import Trainer
 from tests.training.test_trainer import ALONE, SETTINGS, every_case, expected_gradients, gradients
 
 LAYOUTS = [pytest.param(ranks, ep, marks=pytest.mark.actors) for ranks, ep in [(2, 2), (4, 4), (4, 2)]]
@@ -92,9 +93,7 @@ def test_clipping_sync_export_and_the_reference_see_whole_tensors(model_folder, 
 
     for weights in (synced, weights_of(plain.load(tmp_path))):
         plain.assert_same_tensors(change(weights), change(weights_of(model)), tolerance=0.02)
-    for episode in scored.episodes:
-        expected = plain.logprobs(start, scored.prompt.token_ids, episode.token_ids, 0.7)
-        torch.testing.assert_close(torch.tensor(episode.ref_logprobs), expected, atol=5e-5, rtol=0)
+    plain.assert_scored(start, [scored], 0.7)
 
 
 def experts_as_read(world, folders):
@@ -166,15 +165,13 @@ def test_the_real_granite_gives_plain_logprobs_under_ep_2():
     folder = find_model("ibm-granite/granite-3.1-1b-a400m-instruct", with_weights=True)
     encode = load_tokenizer(folder).encode
     answers = (" Paris, which lies on the Seine.", " a matter that 7 out of 10 geographers dispute")
-    group = tiny.group(1, [1, 1]).with_each("token_ids", [tuple(encode(answer)) for answer in answers])
-    group = replace(group, prompt=replace(group.prompt, token_ids=tuple(encode("The capital of France is"))))
+    prompt = encode("The capital of France is")
+    group = replace(tiny.group(1, []), episodes=tuple(tiny.episode(prompt, encode(answer)) for answer in answers))
     scored, model = on_ranks(2, score, ModelSpec(folder, folder), group)[0], plain.load(folder)
-    for episode in scored.episodes:
-        expected = plain.logprobs(model, group.prompt.token_ids, episode.token_ids)
-        torch.testing.assert_close(torch.tensor(episode.ref_logprobs), expected, atol=1e-4, rtol=0)
+    plain.assert_scored(model, [scored], atol=1e-4)
 
 
 def test_a_split_that_does_not_divide_names_those_that_do(model_folder):
     config = tiny.config(f"model={model_folder('mixtral')}", "trainer.parallelism.ep=3", "actors.trainer.procs=6")
     with pytest.raises(InputError, match=r"ep=3 must divide the 4 experts .* try 1 or 2$"):
-        preflight(config)
+        preflight(config, ALGORITHM)

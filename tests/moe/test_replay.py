@@ -1,23 +1,25 @@
 """The trainer on random routing, against plain transformers with each router's formula written out."""
 
 import pickle
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from forge.rl.routing import Routing
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from apps.grpo.main import ALGORITHM
 from forge.errors import InputError, RunError
 from forge.moe.replay import RouterReplay
 from forge.observability import metrics
+from forge.rl.types import compact_experts
 from forge.run.preflight import preflight
-from forge.training.packing import episodes_of, pack
-from forge.training.trainer import Trainer
+from forge.training.packing import pack
 from tests import plain, tiny
 from tests.ranks import on_ranks
+from tests.trainers import Trainer
 from tests.training.test_trainer import ALONE, every_case, expected_gradients, gradients
 
 REPLAY = "trainer.router_replay=true"
@@ -81,25 +83,30 @@ def randomly_routed(folder, groups):
             else torch.rand(len(ids), len(router.weight), generator=generator).topk(router.top_k).indices
             for router, _ in blocks(model)
         ]
-        return Routing.of(torch.stack(layers, 1).numpy())
+        return compact_experts(torch.stack(layers, 1).numpy())
 
-    return [
-        group.with_each("routing", [routing(e.token_ids[:-1]) for e in group.episodes]).with_each(
-            "prompt_routing", [routing(group.prompt.token_ids)] * len(group.episodes)
-        )
-        for group in groups
-    ]
+    def routed(group):
+        own = [routing(sample.token_ids[len(group.prompt.token_ids) : -1].tolist()) for sample in group.samples]
+        return with_routing(group, routing(group.prompt.token_ids), own)
 
-
-def experts_of(episode):
-    return torch.tensor(np.concatenate([episode.prompt_routing.array(), episode.routing.array()])).long()
+    return [routed(group) for group in groups]
 
 
-def forced(folder, episodes):
-    """A plain model for one right-padded batch of `episodes`. Its `own` gets what each router would have chosen."""
+def with_routing(group, prompt, own):
+    """For a group with one sample an episode."""
+    pairs = zip(group.samples, own, strict=True)
+    return group.with_each("samples", [(replace(sample, routing=(prompt, rest)),) for sample, rest in pairs])
+
+
+def experts_of(sample):
+    return torch.tensor(np.concatenate(sample.routing)).long()
+
+
+def forced(folder, samples):
+    """A plain model for one right-padded batch of `samples`. Its `own` gets what each router would have chosen."""
     model = plain.load(folder)
     model.own = []
-    rows = [F.pad(experts_of(episode), (0, 0, 0, 0, 0, 1)) for episode in episodes]
+    rows = [F.pad(experts_of(sample), (0, 0, 0, 0, 0, 1)) for sample in samples]
     wanted = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).flatten(0, 1)
     for index, (router, experts) in enumerate(blocks(model)):
 
@@ -114,7 +121,7 @@ def forced(folder, episodes):
 
 
 def forced_gradients(folder, groups):
-    model = forced(folder, [episode for group in groups for episode in group.episodes])
+    model = forced(folder, [sample for group in groups for sample in group.samples])
     return plain.dapo_backward(model, groups, temperature=0.7, beta=0.3)[1]
 
 
@@ -141,21 +148,49 @@ def test_split_experts_get_the_gradients_of_forced_routing(folder_of):
     # One rank has no tokens, and so nothing to replay.
     cases.append((folder_of("granitemoe"), [tiny.group(2, [3], seed=5)], settings))
     cases = [(folder, randomly_routed(folder, groups), layout) for folder, groups, layout in cases]
+    cases.append((folder_of("mixtral"), routed_tree(), (*settings, "trainer.parallelism.cp=2")))
     for (folder, groups, _), actual in zip(cases, on_ranks(2, every_case, cases)[0], strict=True):
         plain.assert_same_tensors(actual, forced_gradients(folder, groups))
+
+
+def routed_tree():
+    """A token's experts follow from its id, but in each group's first sample they are others from the fourth on."""
+
+    def routed(sample, parts_at):
+        first = sample.token_ids[:-1] + (np.arange(len(sample) - 1) >= parts_at)
+        return replace(sample, routing=((first[:, None, None] + [[0, 1], [2, 3]]) % 4,))
+
+    return [
+        group.with_each(
+            "samples",
+            [tuple(routed(one, 3 if one is group.samples[0] else 99) for one in e.samples) for e in group.episodes],
+        )
+        for group in tiny.tree()
+    ]
+
+
+def test_a_prefix_is_shared_only_as_far_as_its_experts_agree(folder_of):
+    folder, groups = folder_of("mixtral"), routed_tree()
+    plain.assert_same_tensors(gradients(ALONE, folder, groups, REPLAY), forced_gradients(folder, groups))
+    # The two that differ have 8 and 11 inputs, of which 3 are the others', and 5 more are each other's.
+    assert [len(pack(own, 8192)[0]) for own in (tiny.tree(), groups)] == [23, 23 - 1 + 5 + 3]
+
+
+def test_a_model_that_cannot_be_packed_is_not_replayed_on_several_samples_at_once(folder_of):
+    with pytest.raises(InputError, match=r"router_replay=true, but .* cannot be packed"):
+        gradients(ALONE, folder_of("deepseek_v4"), routed_tree(), REPLAY, "loss.type=gspo")
 
 
 @pytest.mark.parametrize("architecture", FORMULAS)
 def test_logprobs_are_those_of_forced_routing_and_only_while_it_is_followed(folder_of, architecture):
     folder = folder_of(architecture)
-    (group,) = groups = randomly_routed(folder, tiny.groups()[:1])
+    groups = randomly_routed(folder, tiny.groups()[:1])
     lm = Trainer(tiny.config(), tiny.spec(folder), ALONE).lm
-    replay, microbatch = RouterReplay(lm.model, ALONE.device), pack(groups, 8192 * lm.packs)[0][0]
+    replay, microbatch = RouterReplay(lm.model, ALONE.device), pack(groups, 8192 * lm.packs)[0]
     with replay.following(microbatch.routing):
         followed = lm(microbatch)[0]
     for actual, load in [(followed, lambda e: forced(folder, [e])), (lm(microbatch)[0], lambda _: plain.load(folder))]:
-        episodes = episodes_of(microbatch, groups)
-        expected = torch.cat([plain.logprobs(load(e), group.prompt.token_ids, e.token_ids) for e in episodes])
+        expected = torch.cat([plain.sample_logprobs(load(one.sample), one.sample) for one in microbatch.members])
         torch.testing.assert_close(actual.detach(), expected, atol=5e-5, rtol=0)
 
 
@@ -163,9 +198,9 @@ def test_logprobs_are_those_of_forced_routing_and_only_while_it_is_followed(fold
 def test_the_metric_is_the_share_of_choices_that_the_router_would_have_made_otherwise(folder_of, architecture):
     folder = folder_of(architecture)
     (group,) = randomly_routed(folder, [tiny.group(100, [200])])
-    model = forced(folder, group.episodes)
-    plain.logprobs(model, group.prompt.token_ids, group.episodes[0].token_ids)
-    own, wanted = torch.stack(model.own, 1)[:-1], experts_of(group.episodes[0])
+    model = forced(folder, group.samples)
+    plain.sample_logprobs(model, group.samples[0])
+    own, wanted = torch.stack(model.own, 1)[:-1], experts_of(group.samples[0])
     expected = (own.sort().values != wanted.sort().values).any(-1).double().mean().item()
     gradients(ALONE, folder, [group], REPLAY, *RECOMPUTED)
     assert 0.5 < expected < 1 and metrics.drain().results()["moe/rerouted_fraction"] == pytest.approx(expected)
@@ -175,8 +210,8 @@ def test_a_router_that_cannot_be_steered_is_refused(tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1}
     config = AutoConfig.for_model("phimoe", **tiny.ARCHITECTURES["mixtral"], **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    routing = Routing.of(np.array([[[0, 1]]]))
-    group = tiny.group(1, [2]).with_each("routing", [routing]).with_each("prompt_routing", [routing])
+    routing = np.array([[[0, 1]]])
+    group = with_routing(tiny.group(1, [2]), routing, [routing])
     with pytest.raises(InputError, match=r"PhimoeForCausalLM cannot be replayed: .*experts are not chosen by a topk"):
         gradients(ALONE, str(tmp_path), [group], REPLAY)
 
@@ -184,25 +219,27 @@ def test_a_router_that_cannot_be_steered_is_refused(tmp_path):
 def test_one_token_that_reaches_another_expert_fails_the_step(folder_of):
     folder = folder_of("deepseek_v4")
     (group,) = randomly_routed(folder, [tiny.group(5, [4])])
-    experts = group.episodes[0].routing.array().copy()
+    experts = group.samples[0].routing[1]
     experts[1, 0] = (experts[1, 0] + 1) % 8  # The first layer looks its experts up, whatever it is told.
     with pytest.raises(RunError, match=r"layers\.0\.mlp\.experts got other tokens than the sampler sent"):
-        gradients(ALONE, folder, [group.with_each("routing", [Routing.of(experts)])], REPLAY)
+        gradients(ALONE, folder, [group], REPLAY)
 
 
 def test_episodes_without_their_routing_are_refused(folder_of):
     folder = folder_of("mixtral")
     (group,) = randomly_routed(folder, [tiny.group(5, [4, 6])])
-    for routing in ([None, None], [episode.routing for episode in reversed(group.episodes)]):
+    prompt, own = group.samples[0].routing[0], [sample.routing[1] for sample in group.samples]
+    for wrong in (tiny.group(5, [4, 6]), with_routing(group, prompt, reversed(own))):
         with pytest.raises(ValueError, match="lacks the experts of its tokens"):
-            gradients(ALONE, folder, [group.with_each("routing", routing)], REPLAY)
+            gradients(ALONE, folder, [wrong], REPLAY)
 
 
 def test_a_dense_model_is_refused_before_any_actor_starts_and_by_the_trainer(model_folder):
     for architecture in tiny.MOE:
-        assert preflight(tiny.config(f"model={model_folder(architecture)}", REPLAY)).placement.engine.router_replay
+        plan = preflight(tiny.config(f"model={model_folder(architecture)}", REPLAY), ALGORITHM)
+        assert plan.placement.engine.router_replay
     with pytest.raises(InputError, match=r"router_replay=true, but .* has no experts"):
-        preflight(tiny.config(f"model={model_folder()}", REPLAY))
+        preflight(tiny.config(f"model={model_folder()}", REPLAY), ALGORITHM)
     with pytest.raises(InputError, match="LlamaForCausalLM has no experts"):
         Trainer(tiny.config(REPLAY), tiny.spec(model_folder()), ALONE)
 
@@ -210,7 +247,7 @@ def test_a_dense_model_is_refused_before_any_actor_starts_and_by_the_trainer(mod
 @pytest.mark.parametrize(("experts", "width"), [(256, 1), (384, 2), (1 << 16, 4)])
 def test_routing_travels_in_the_fewest_bytes_and_a_prompts_only_once(experts, width):
     array = np.arange(1 << 16).reshape(-1, 4, 8) % experts
-    group = tiny.group(3, [1] * 8).with_each("prompt_routing", [Routing.of(array)] * 8)
+    group = with_routing(tiny.group(3, [1] * 8), compact_experts(array), [array[:0]] * 8)
     sent = pickle.dumps(group.with_each("reward", [1.0] * 8))
     assert len(sent) < 1.1 * width * array.size
-    assert np.array_equal(pickle.loads(sent).episodes[-1].prompt_routing.array(), array)
+    assert np.array_equal(pickle.loads(sent).samples[-1].routing[0], array)

@@ -1,12 +1,14 @@
 """A small step whose log-probs are given, so that a loss can be worked out with no model."""
 
 import math
+from functools import partial
 
 import torch
-from forge.rl.averaging import Average, totals_of
 
-from forge.rl.losses import Loss, Tokens
-from forge.rl.types import Episode, Group
+from forge.rl.objective import ModelOutput, PolicyObjective
+from forge.rl.types import Batch, Group
+from forge.training.packing import shard_batch
+from forge.training.transfers import to_device
 from tests import tiny
 
 MAX_LENGTH = 4
@@ -26,19 +28,17 @@ def flat(rows):
 
 def evaluate(*overrides):
     """The step's loss, its gradient for each log-prob, and the statistics."""
-    config = tiny.config(*overrides).loss
-    episodes = [Episode((0,) * len(row), (), (), cut) for row, cut in zip(RATIOS, TRUNCATED, strict=True)]
-    groups = [Group(None, episodes)]
-    average, lengths = Average(totals_of(groups, groups, config), config, MAX_LENGTH), tuple(map(len, RATIOS))
-
-    def each_token(values):
-        return flat([value] * length for value, length in zip(values, lengths, strict=True))
-
-    logprobs, entropy = flat(LOGPROBS).requires_grad_(), flat(ENTROPY)
-    reference = flat(REFERENCE) if config.beta else None
-    tokens = Tokens(logprobs, entropy, flat(SAMPLER), each_token(ADVANTAGES), reference, lengths)
-    losses, statistics = Loss(config, torch.device("cpu"))(tokens)
-    loss = losses @ each_token(map(average.weight, episodes))
-    loss = loss - entropy @ each_token(map(average.entropy_weight, episodes))
-    loss.backward()
+    config, cpu = tiny.config(f"max_res_tokens={MAX_LENGTH}", *overrides), torch.device("cpu")
+    (objective := PolicyObjective(config)).setup(cpu)
+    episodes = tuple(
+        tiny.episode([0], [0] * len(sampler), sampler, ref_logprobs=reference, advantage=advantage, truncated=cut)
+        for sampler, reference, advantage, cut in zip(SAMPLER, REFERENCE, ADVANTAGES, TRUNCATED, strict=True)
+    )
+    group, logprobs = Group(None, episodes), flat(LOGPROBS).requires_grad_()
+    ((work,),) = shard_batch(Batch(0, (group,)), objective, config.trainer, 1)
+    on_cpu = partial(to_device, dtype=torch.float32, device=cpu)
+    # A later version than the one that sampled.
+    output = ModelOutput(logprobs, flat(ENTROPY), group.samples, episodes, 1, on_cpu)
+    (loss := objective(output, group.samples, work.totals)).backward()
+    statistics = {name.removeprefix("rl_trainer/"): values for name, values in output.recorded}
     return loss.item(), logprobs.grad.tolist(), statistics

@@ -27,6 +27,7 @@ OPTIONS = {
     "loss.beta=0.1 loss.entropy_bonus=0.05": {"beta": 0.1, "entropy_coef": 0.05},
     "loss.beta=0.1 loss.entropy_bonus=0.05 loss.mask_truncated=true": {"beta": 0.1, "entropy_coef": 0.05, "mask": True},
     "loss.beta=0.1 loss.max_importance_weight=1.4": {"beta": 0.1, "use_vllm": True},
+    "loss.beta=0.1 loss.off_policy_mask_threshold=0.1": {"beta": 0.1, "off_policy_mask_threshold": 0.1},
 }
 
 
@@ -48,6 +49,7 @@ def trl_loss(mask=False, **settings):
         aux_loss_enabled=False,
         beta=0.0,
         current_gradient_accumulation_steps=1,
+        get_off_policy_mask=trl.GRPOTrainer.get_off_policy_mask,
         importance_sampling_level="token",
         max_completion_length=example.MAX_LENGTH,
         off_policy_mask_threshold=None,

@@ -4,15 +4,15 @@ import random
 from dataclasses import replace
 from itertools import groupby, product
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import pytest
-from forge.rl.dynamic_sampling import DynamicSampling, position_of
-from forge.rl.idleness import IdleSteps
-from forge.run.cohort import Cohort
 
 from forge.errors import RunError
 from forge.observability import Reduce, metrics, record_metric
 from forge.rl.types import Batch, Slot
+from forge.rl.zero_variance import DynamicSampling, IdleSteps, position_of
+from forge.run.batching import LockstepBatcher
 from forge.run.checkpoint_groups import dump_group, load_group
 from tests import tiny
 from tests.run.command import Command
@@ -78,29 +78,31 @@ def test_it_gives_up_with_the_reason_on_a_slot_and_then_on_the_run(rewards, reas
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_cohort_goes_in_the_same_rounds_whatever_the_delays(seed):
+def test_calls_in_lockstep_go_in_the_same_rounds_whatever_the_delays(seed):
     calls, generator = [], random.Random(seed)
 
     async def pause():
         for _ in range(generator.randrange(20)):
             await asyncio.sleep(0)
 
-    async def generate(prompts):
-        calls.append([prompt.slot.index for prompt in prompts])
+    async def generate(indices):
+        calls.append(indices)
         await pause()
         return calls[-1]
 
-    async def fill(cohort, index, tries):
+    async def fill(batcher, index, tries):
         for _ in range(tries):
             await pause()
-            assert await cohort.join(tiny.group(1, [1], seed=index).prompt) == index
+            assert await batcher.join(Slot(1, index), index) == index
         await pause()
-        cohort.leave()
+        batcher.leave(Slot(1, index))
 
     async def main():
-        cohort = Cohort(4, generate)
+        policy = SimpleNamespace(crew=SimpleNamespace(serving=[0]), generate_together=SimpleNamespace(route=generate))
+        batcher = LockstepBatcher(policy)
         for step in ([1, 3, 2, 3], [1, 1, 1, 1], [1, 1, 2, 1]):
-            await asyncio.wait_for(asyncio.gather(*(fill(cohort, *slot) for slot in enumerate(step))), 60)
+            batcher.active.update(Slot(1, index) for index in range(4))
+            await asyncio.wait_for(asyncio.gather(*(fill(batcher, *slot) for slot in enumerate(step))), 60)
 
     asyncio.run(main())
     assert calls == [[0, 1, 2, 3], [1, 2, 3], [1, 3], [0, 1, 2, 3], [0, 1, 2, 3], [2]]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from apps.grpo.main import ALGORITHM
 from forge.config.keys import validate
 from forge.config.source_check import check_function
 from forge.errors import InputError
@@ -64,6 +65,14 @@ def test_each_side_of_the_clip_has_its_own_setting():
     assert gradient == pytest.approx([g / 10 for g in (-2, 0, 0, 0, 1.5, -0.25, 1, 0.5, 0.35, 0.55)], abs=1e-6)
 
 
+# The episodes' mean KL from the sampler is -0.77, 0.14, 0.69 and -0.11. The second and the last have lost.
+@pytest.mark.parametrize(("threshold", "masked"), [(0, [3, 4]), (0.14, [3, 4]), (0.15, [])])
+def test_only_an_episode_with_a_negative_advantage_that_is_too_far_off_policy_is_masked(threshold, masked):
+    _, gradient, statistics = example.evaluate(f"loss.off_policy_mask_threshold={threshold}")
+    assert gradient == pytest.approx([0 if n in masked else g for n, g in enumerate(WORKED["dapo"][1])], abs=1e-6)
+    assert statistics["off_policy_masked_fraction"].nonzero().flatten().tolist() == masked
+
+
 def test_the_gap_to_the_sampler_is_measured_with_truncated_weights_too():
     ratios = example.flat(example.RATIOS)
     for overrides in ((), ("loss.max_importance_weight=1.4",)):
@@ -108,7 +117,7 @@ def test_a_broken_loss_is_refused_by_its_trial(name, message):
 )
 def test_a_loss_that_cannot_be_called_is_refused_before_any_process_starts(name, message):
     with pytest.raises(InputError, match=message):
-        preflight(tiny.config(f"loss.type={name}"))
+        preflight(tiny.config(f"loss.type={name}"), ALGORITHM)
 
 
 def test_the_check_of_a_loss_runs_none_of_its_code(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from forge.training import causal_lm
 from forge.training.attention import Layer, PackedAttention
 from forge.training.causal_lm import CausalLM
 from forge.training.loading import load_model
-from forge.training.packing import MicroBatch, episodes_of, pack
+from forge.training.packing import MicroBatch, pack
 from tests import plain, tiny
 
 
@@ -22,11 +22,8 @@ def calibrated(folder, device="cpu", dtype=torch.float32):
 
 def worst_error(lm, reference, groups, budget, temperature):
     errors = []
-    for microbatch in pack(groups, budget)[0]:
-        expected = [
-            plain.logprobs(reference, groups[g].prompt.token_ids, episode.token_ids, temperature)
-            for (g, _), episode in zip(microbatch.episodes, episodes_of(microbatch, groups), strict=True)
-        ]
+    for microbatch in pack(groups, budget):
+        expected = [plain.sample_logprobs(reference, member.sample, temperature) for member in microbatch.members]
         errors.append((lm(microbatch, temperature)[0].cpu() - torch.cat(expected)).abs().max().item())
     return max(errors)
 
@@ -86,7 +83,7 @@ def test_no_more_than_a_chunk_of_logits_ever_exists(model_folder, monkeypatch):
 
     kept = []
     with Watch(), torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
-        lm(pack(tiny.groups(), 8192)[0][0])[0].sum().backward()
+        lm(pack(tiny.groups(), 8192)[0])[0].sum().backward()
     assert max(rows) == 7
     assert not [shape for shape in kept if shape[-1:] == (vocabulary,) and shape[0] != 64 and 0 not in shape]
 
@@ -114,7 +111,7 @@ def test_a_model_that_is_no_causal_lm_is_refused(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_gradients_of_a_shared_prompt_are_added_in_float32(device):
-    batch = MicroBatch().add([0], [[0, 0]] * 400)
+    batch = MicroBatch().add([0], [[token, 0] for token in range(400)])
     query, key, value = (torch.zeros(1, 1, len(batch), 8, dtype=torch.bfloat16, device=device) for _ in range(3))
     output = PackedAttention(batch.spans, torch.device(device))(query, key, value.requires_grad_(), Layer(1.0))
     output.sum().backward()

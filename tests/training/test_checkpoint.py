@@ -4,12 +4,12 @@ import tarfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from forge.rl.routing import Routing
-from forge.training.supervised import SupervisedObjective
 
+from apps.sft.main import NegativeLogLikelihood
 from forge.cli import main
 from forge.config.model import weights_checksum
 from forge.config.model_files import ModelFiles
@@ -19,11 +19,11 @@ from forge.rl.types import Batch, Slot
 from forge.run.checkpoint_groups import load_group
 from forge.training import checkpoint
 from forge.training import checkpoint_format as disk
-from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny
 from tests.data.chats import sft_config
 from tests.ranks import on_ranks
+from tests.trainers import Trainer
 
 ALONE = World(0, 1, torch.device("cpu"))
 # Name: ranks, ep, and the dtype of the computation.
@@ -159,7 +159,11 @@ def test_the_stored_sample_of_format_1_trains_on_as_plain_adamw_does(sample):
     assert (stored.state.step, stored.state.version, stored.state.skipped_in_a_row) == (1, 1, 0)
     assert checkpoint.check(sample, stored.tensor_files, 0, 1) is None
     group = load_group((sample / disk.GROUPS).read_bytes())
-    assert group == tiny.group(2, [2], slot=Slot(2, 0)).with_each("routing", [Routing(b"\1\3", "uint8", (1, 1, 2))])
+    expected = tiny.group(2, [2], slot=Slot(2, 0))
+    (loaded,), (written,) = group.samples, expected.samples
+    assert group.with_each("samples", [()]) == expected.with_each("samples", [()])
+    np.testing.assert_equal(vars(loaded), vars(written) | {"routing": (np.array([[[1, 3]]]),)})
+    assert loaded.routing[0].dtype == np.uint8
     assert group.prompt.metrics.results() == {"policy/generate/count_requests": 1}
 
     settings = (f"trainer.optimizer.{setting}" for setting in ("lr=0.01", "eps=1.0", "max_grad_norm=null"))
@@ -264,7 +268,7 @@ def test_an_exported_base_model_stops_at_the_token_that_ends_its_turn(model_fold
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS}))
     (tokenizer := tiny.tokenizer()).add_tokens(["<end>"])
     tokenizer.save_pretrained(folder)
-    config, *objective = (sft_config("chats.jsonl"), SupervisedObjective()) if sft else (tiny.config(),)
+    config, *objective = (sft_config("chats.jsonl"), NegativeLogLikelihood) if sft else (tiny.config(),)
     trainer = Trainer(config, tiny.spec(folder), ALONE, *objective)
     trainer.export(tmp_path / "own")
     save_in(tmp_path, trainer, folder, asdict(config))

@@ -8,10 +8,10 @@ from torch._dynamo.utils import counters
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.training.reference import Reference
-from forge.training.trainer import Trainer
 from tests import plain, tiny
 from tests.moe import test_replay
 from tests.ranks import on_ranks
+from tests.trainers import Trainer
 from tests.training import test_lora
 from tests.training.test_trainer import SETTINGS, every_case, expected_gradients, gradients
 
@@ -89,6 +89,4 @@ def test_bfloat16_gradients_and_scores_are_close(model_folder, gpu):
     groups = plain.on_policy(model, tiny.groups(), 0.7)
     ((actual, scored),) = on_ranks(1, in_bfloat16, folder, groups, gpu=gpu)
     plain.assert_same_tensors(actual, expected_gradients(folder, groups), tolerance=0.06)
-    for episode in scored.episodes:
-        expected = plain.logprobs(model, scored.prompt.token_ids, episode.token_ids, 0.7)
-        torch.testing.assert_close(torch.tensor(episode.ref_logprobs), expected, atol=0.1, rtol=0)
+    plain.assert_scored(model, [scored], 0.7, atol=0.1)

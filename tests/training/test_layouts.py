@@ -12,9 +12,9 @@ from forge.rl.types import Batch
 from forge.training import checkpoint
 from forge.training.loading import weights_of
 from forge.training.reference import Reference
-from forge.training.trainer import Trainer
 from tests import plain, tiny
 from tests.ranks import on_ranks
+from tests.trainers import Trainer, merged
 from tests.training.test_trainer import ALONE, SETTINGS, every_case, expected_gradients
 
 # Several micro-batches, of odd lengths.
@@ -92,20 +92,20 @@ UPDATE = tuple(f"trainer.optimizer.{setting}" for setting in ("lr=0.01", "eps=1.
 def train_save_and_score(world, folder, root):
     settings = (*SETTINGS, *UPDATE, SMALL, *ALL_OPTIONS, *layout(cp=2, ep=2, dp_replicate=2))
     trainer = Trainer(config := tiny.config(*settings), tiny.spec(folder), world)
-    likelihood = trainer.negative_log_likelihood(tiny.groups())
+    held_out = trainer.evaluate(Batch(0, tiny.groups()))
     trainer.train_step(Batch(1, tiny.groups()))
     recorded = metrics.drain()
     trainer.export(root / "model")
     checkpoint.Writer(world).write(checkpoint.Save(trainer.state(), copy=False), root)
     sent = sum(shard.tensor.numel() for shard in trainer.shards())
     state = [shard.tensor.clone() for shard in trainer.state()]
-    return recorded, likelihood, sent, state, Reference(config, tiny.spec(folder), world).score(tiny.groups())[0]
+    return recorded, held_out, sent, state, Reference(config, tiny.spec(folder), world).score(tiny.groups())[0]
 
 
 @pytest.mark.actors
 def test_what_several_ranks_hold_or_compute_counts_once(model_folder, tmp_path):
     folder = model_folder("deepseek_v3")
-    recorded, likelihoods, sent, states, scored = zip(*on_ranks(4, train_save_and_score, folder, tmp_path), strict=True)
+    recorded, held_out, sent, states, scored = zip(*on_ranks(4, train_save_and_score, folder, tmp_path), strict=True)
     for others in recorded[1:]:
         recorded[0].merge(others)
     results, model, start = recorded[0].results(), plain.load(folder), plain.load(folder)
@@ -116,13 +116,8 @@ def test_what_several_ranks_hold_or_compute_counts_once(model_folder, tmp_path):
     assert sum(sent) == sum(tensor.numel() for tensor in weights_of(model).values())
     assert all(map(torch.equal, states[0] + states[1], states[2] + states[3])), "the replicas have drifted apart"
 
-    def logprobs(group, temperature):
-        return [plain.logprobs(start, group.prompt.token_ids, e.token_ids, temperature) for e in group.episodes]
-
-    total = -sum(part.sum().item() for group in tiny.groups() for part in logprobs(group, 1.0))
-    assert likelihoods == pytest.approx([total] * 4, rel=1e-5)
-    for episode, expected in zip(scored[3].episodes, logprobs(scored[3], 0.7), strict=True):
-        torch.testing.assert_close(torch.tensor(episode.ref_logprobs), expected, atol=5e-5, rtol=0)
+    assert merged(held_out)["avg_loss"] == pytest.approx(loss, rel=1e-5)
+    plain.assert_scored(start, [scored[3]], 0.7)
 
     def change(trained):
         return {name: (weights_of(trained)[name] - tensor).detach() for name, tensor in weights_of(start).items()}

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from apps.grpo.main import ALGORITHM
 from forge.errors import InputError
 from forge.generation.engine import Request
 from forge.observability import metrics
@@ -16,10 +17,10 @@ from forge.run.preflight import preflight
 from forge.training.loading import empty_model, load_model, weights_of
 from forge.training.packing import MicroBatch
 from forge.training.reference import Reference
-from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny
 from tests.generation.serving import Serving, assert_drawn_from
+from tests.trainers import Trainer
 
 ALONE = World(0, 1, torch.device("cpu"))
 QUERY = "model.layers.1.self_attn.q_proj"
@@ -70,7 +71,7 @@ def test_quantized_weights_are_refused_before_a_run_starts_though_the_config_hid
     name = f"{QUERY}.weight"
     folder = edited(model_folder(), tmp_path, lambda weights: weights.update({name: weights[name].to(dtype)}))
     with pytest.raises(InputError, match=f"{name} as {named}, so the model is quantized"):
-        preflight(tiny.config(f"model={folder}"))
+        preflight(tiny.config(f"model={folder}"), ALGORITHM)
     with pytest.raises(InputError, match="quantized"):
         load_model(tiny.spec(folder), torch.float32)
 
@@ -80,7 +81,7 @@ def test_whole_weights_beside_an_adapter_are_refused_so_that_it_is_never_applied
     Trainer(tiny.config("trainer.lora.rank=2"), tiny.spec(folder), ALONE).export(tmp_path / "adapter")
     shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
     with pytest.raises(InputError, match=r"both whole weights and adapter_config\.json"):
-        preflight(tiny.config(f"model={folder}"))
+        preflight(tiny.config(f"model={folder}"), ALGORITHM)
     with pytest.raises(InputError, match=r"both whole weights and adapter_config\.json"):
         load_model(tiny.spec(folder), torch.float32)
 

@@ -17,12 +17,12 @@ from forge.rl.types import Batch
 from forge.training import lora
 from forge.training.loading import weights_of
 from forge.training.shards import gathered, keep_own, shard_of
-from forge.training.trainer import Trainer
 from forge.weights.buckets import Reader
 from forge.weights.manifest import Manifest
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
 from tests.ranks import on_ranks
+from tests.trainers import Trainer
 from tests.training.test_layouts import ALL_OPTIONS, EACH_OPTION, SMALL, layout
 from tests.training.test_trainer import ALONE, SETTINGS
 
@@ -61,12 +61,7 @@ def check(case, outcome, tolerance=1e-4):
     print(folder, *settings)
     start = plain.load(folder)
     # The trainer was given other ones, and must not have used them.
-    scored = [
-        g.with_each(
-            "ref_logprobs", [plain.logprobs(start, g.prompt.token_ids, e.token_ids, 0.7).tolist() for e in g.episodes]
-        )
-        for g in groups
-    ]
+    scored = plain.scored(start, groups, "ref_logprobs", 0.7)
     model = PeftModel.from_pretrained(start, adapter, is_trainable=True).eval()
     expected = {}
     for name, gradient in plain.dapo_backward(model, scored, temperature=0.7, beta=0.3)[1].items():
@@ -156,10 +151,9 @@ def test_a_new_adapter_changes_nothing_and_a_step_changes_only_it(model_folder, 
 
     trainer.export(tmp_path)
     merged = plain.load(tmp_path)
-    total = sum(
-        plain.logprobs(merged, g.prompt.token_ids, e.token_ids).sum() for g in tiny.groups() for e in g.episodes
-    )
-    assert trainer.negative_log_likelihood(tiny.groups()) == pytest.approx(-total.item(), rel=1e-5)
+    total = sum(plain.sample_logprobs(merged, sample).sum() for group in tiny.groups() for sample in group.samples)
+    own = sum(part.sum() for parts in trainer.passes.logprobs(tiny.groups()) for part in parts)
+    assert own == pytest.approx(total.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(

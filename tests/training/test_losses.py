@@ -5,19 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from forge.training.dealing import deal
-from forge.training.objective import PolicyObjective
 
 from forge.config.loading import build, parse_override
 from forge.config.schema import LossConfig
 from forge.observability import metrics
+from forge.rl.objective import PolicyObjective
 from forge.rl.types import Batch
 from forge.training import causal_lm
+from forge.training.packing import shard_batch
 from forge.training.shards import gathered
-from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks
+from tests.trainers import Trainer, merged
 
 ALONE = World(0, 1, torch.device("cpu"))
 OWN = Path(__file__).parents[1] / "rl" / "own_losses.py"
@@ -45,13 +45,6 @@ def tied():
     return tiny.group(6, [5, 8, 2], 4).with_each("advantage", [0.0] * 3)
 
 
-def merged(parts):
-    records = metrics.Records()
-    for part in parts:
-        records.merge(part)
-    return records.results()
-
-
 def gradients(world, folder, budgets):
     config = tiny.config("policy.sampling_params.temperature=0.7")
     trainer = Trainer(config, tiny.spec(folder), world)  # Once, as loading takes longer than all the cases.
@@ -60,9 +53,10 @@ def gradients(world, folder, budgets):
     try:
         for overrides in CASES:
             config.loss = build(LossConfig, [parse_override(text.removeprefix("loss.")) for text in overrides.split()])
-            trainer._objective = PolicyObjective(config, world.device)
+            trainer._objective = PolicyObjective(config)
+            trainer._objective.setup(world.device)
             for budget in budgets:
-                config.trainer.max_tokens_per_microbatch = budget
+                config.trainer.max_tokens_per_microbatch = trainer.passes._config.max_tokens_per_microbatch = budget
                 trainer.lm.zero_grad()
                 trainer.backward(groups())
                 model = trainer.lm.model
@@ -162,16 +156,15 @@ def test_gspo_takes_no_gap_to_the_sampler_for_a_move_of_the_weights_that_sampled
     def gradient(step, batch):
         trainer.lm.zero_grad()
         metrics.drain()
-        trainer.backward(deal(Batch(step, batch), config, 1)[0])
+        trainer.backward(shard_batch(Batch(step, batch), PolicyObjective(config), config.trainer, 1)[0][0])
         whole = torch.cat([parameter.grad.flatten() for parameter in trainer.lm.parameters()])
         return whole, metrics.drain().results()["rl_trainer/clip_fraction"]
 
     # Version 0 sampled them all, which step 1 trains.
-    exact = [
-        group.with_each("logprobs", own) for group, own in zip(groups(), trainer.passes.logprobs(groups()), strict=True)
-    ]
+    scores = trainer.passes.logprobs(groups())
+    exact = [group.with_values("logprobs", own) for group, own in zip(groups(), scores, strict=True)]
     rounded = [
-        group.with_each("logprobs", [tuple(p + 0.01 for p in e.logprobs) for e in group.episodes]) for group in exact
+        group.with_values("logprobs", [one.values["logprobs"] + 0.01 for one in group.samples]) for group in exact
     ]
     (expected, _), (on_policy, clipped), (_, clipped_if_stale) = (
         gradient(2, exact),

@@ -11,11 +11,10 @@ from forge.config.schema import TrainerConfig
 from forge.errors import MicroBatchTooLarge, RunError
 from forge.observability import metrics
 from forge.training.reference import Reference
-from forge.training.shards import gathered
-from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks
+from tests.trainers import Trainer, gradients_of
 
 ALONE = World(0, 1, torch.device("cpu"))
 SETTINGS = ("loss.beta=0.3", "policy.sampling_params.temperature=0.7", "trainer.max_tokens_per_microbatch=20")
@@ -41,11 +40,6 @@ def plant(lm, name, backward, call):
             output.register_hook(out_of_memory) if backward else out_of_memory()
 
     return lm.model.get_submodule(name).register_forward_hook(hook)
-
-
-def gradients_of(trainer, world):
-    model = trainer.lm.model
-    return dict(gathered(model, world, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}))
 
 
 def despite_failures(world, folder, groups, overrides, dtype="float32", places=PLACES):
@@ -134,9 +128,7 @@ def test_the_reference_splits_too(model_folder, ranks):
         scored_despite_a_failure(ALONE, folder) if ranks == 1 else on_ranks(2, scored_despite_a_failure, folder)[0]
     )
     assert splits == 1
-    for prompt, episode in ((group.prompt, episode) for group in groups for episode in group.episodes):
-        expected = plain.logprobs(model, prompt.token_ids, episode.token_ids, 0.7)
-        torch.testing.assert_close(torch.tensor(episode.ref_logprobs), expected, atol=5e-5, rtol=0)
+    plain.assert_scored(model, groups, 0.7)
 
 
 def under_a_real_limit(world, folder, groups):

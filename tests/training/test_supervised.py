@@ -1,18 +1,18 @@
 import pytest
 import torch
-from forge.rl.averaging import count_targets
-from forge.rl.demonstrations import as_groups
-from forge.training.supervised import SupervisedObjective
 from transformers import AutoTokenizer
 
+from apps.sft.main import NegativeLogLikelihood
 from forge.cli import main
 from forge.config.model import find_model
 from forge.observability import metrics
-from forge.training.trainer import Trainer
+from forge.rl.datasets import Conversations
+from forge.rl.types import Batch
 from forge.training.world import World
 from tests import plain, tiny
 from tests.data.chats import TINY_WITH_MARKS, chat, plain_loss, random_chats, rows_of, sft_config
 from tests.data.files import saved
+from tests.trainers import Trainer
 
 SMOL_WITH_MARKS = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}{% if m.role == 'assistant' %}"
@@ -30,11 +30,12 @@ def assert_as_plain_transformers(tmp_path, folder, records, template):
     assert main(["data", "prepare", raw, packed, f"model={folder}", "max_sequence_tokens=64", "--pack=128"]) == 0
     for path, budget in [(raw, 1), (raw, 8192), (packed, 128)]:
         config = sft_config(path, f"trainer.max_tokens_per_microbatch={budget}")
-        trainer = Trainer(config, tiny.spec(folder), World(0, 1, torch.device("cpu")), SupervisedObjective())
-        groups = as_groups([example for row in rows_of(path, tokenizer=tokenizer) for example in row], 1)
+        trainer = Trainer(config, tiny.spec(folder), World(0, 1, torch.device("cpu")), NegativeLogLikelihood)
+        rows = rows_of(path, tokenizer=tokenizer)
+        groups = Conversations(config, tiny.spec(folder))._as_groups(rows, 1, held_out=False)
         trainer.backward(groups)
         found = metrics.drain().results()["rl_trainer/avg_sft_loss"]
-        validation = trainer.negative_log_likelihood(groups) / count_targets(groups)
+        validation = trainer.evaluate(Batch(0, groups)).results()["avg_loss"]
         print(f"{path} at {budget}: {found:.7f}, validation {validation:.7f}, plain {loss.item():.7f}")
         assert [found, validation] == pytest.approx([loss.item()] * 2, abs=1e-4)
         plain.assert_same_tensors({name: p.grad for name, p in trainer.lm.model.named_parameters()}, gradients)

@@ -11,10 +11,10 @@ from forge.rl.types import Batch
 from forge.training.optimizer import Optimizer, learning_rate
 from forge.training.reference import Reference
 from forge.training.shards import gathered, local
-from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks
+from tests.trainers import Trainer, merged
 
 ALONE = World(0, 1, torch.device("cpu"))
 SETTINGS = ("loss.beta=0.3", "policy.sampling_params.temperature=0.7")
@@ -105,10 +105,7 @@ def test_steps_metrics_and_export_equal_plain_adamw_with_clipping(model_folder, 
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
-        merged = metrics.Records()
-        for part in parts:
-            merged.merge(part)
-        results = merged.results()
+        results = merged(parts)
         assert norm > 0.5 and results["rl_trainer/grad_norm"] == pytest.approx(norm, rel=1e-4)
         assert results["rl_trainer/avg_grpo_loss"] == pytest.approx(loss, rel=1e-4)
         assert results["rl_trainer/learning_rate"] == rate and results["rl_trainer/count_training_steps"] == 1
@@ -121,6 +118,33 @@ def test_steps_metrics_and_export_equal_plain_adamw_with_clipping(model_folder, 
     plain.assert_same_tensors(change(exported), change(model), tolerance=1e-3)
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
     assert exported.generation_config.eos_token_id == [tiny.EOS, tiny.END]
+
+
+def in_two_updates(world, folder, kind):
+    settings = (f"trainer.optimizer.{setting}" for setting in UPDATE[:3])
+    trainer = Trainer(tiny.config(f"loss.type={kind}", "updates_per_batch=2", *settings), tiny.spec(folder), world)
+    trainer.train_step(Batch(1, tiny.groups()))
+    model = trainer.lm.model
+    return dict(gathered(model, world, {name: p.detach() for name, p in model.named_parameters()})), metrics.drain()
+
+
+@pytest.mark.parametrize(("ranks", "kind"), [(1, "gspo"), pytest.param(2, "dapo", marks=pytest.mark.actors)])
+def test_two_updates_on_a_batch_are_plain_adamws_steps_on_its_halves(model_folder, ranks, kind):
+    folder = model_folder()
+    by_rank = [in_two_updates(ALONE, folder, kind)] if ranks == 1 else on_ranks(ranks, in_two_updates, folder, kind)
+    model, start, losses = plain.load(folder), dict(plain.load(folder).named_parameters()), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1.0, weight_decay=0)
+    first, second = tiny.groups()[:2], tiny.groups()[2:]
+    # GSPO takes the ratio of the weights that sampled to be 1, which only the first update has.
+    for half in (plain.on_policy(model, first, 1.0) if kind == "gspo" else first, second):
+        losses.append(plain.backward(model, half, kind)[0])
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    both = (by_rank[0][0], dict(model.named_parameters()))
+    plain.assert_same_tensors(*({name: (own[name] - start[name]).detach() for name in start} for own in both), 1e-3)
+    row = merged(records for _, records in by_rank)
+    assert row["rl_trainer/avg_grpo_loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
+    assert row["rl_trainer/count_training_steps"] == 2
 
 
 def tiny_update(world, folder):
@@ -143,7 +167,7 @@ def skipping(world, folder):
     good, group = tiny.groups(), tiny.group(3, [2])
     # On two ranks, only one of them meets these. The second's ratio is clipped, so only its loss overflows.
     bad_gradient = (group.with_each("advantage", [float("nan")]),)
-    bad_loss = (group.with_each("advantage", [3e38]).with_each("logprobs", [(-20.0, -20.0)]),)
+    bad_loss = (group.with_each("advantage", [3e38]).with_values("logprobs", [(-20.0, -20.0)]),)
     rows = []
     for step, groups in enumerate([bad_gradient, good, bad_loss, bad_gradient, good, bad_loss, bad_loss], start=1):
         trainer.train_step(Batch(step, groups))
@@ -180,9 +204,7 @@ def test_the_reference_scores_at_the_sampling_temperature(model_folder, ranks):
     scores = reference_scores(ALONE, *arguments) if ranks == 1 else on_ranks(ranks, reference_scores, *arguments)[0]
     model = plain.load(model_folder())
     for temperature, groups in zip(arguments[1], scores, strict=True):
-        for prompt, episode in ((group.prompt, episode) for group in groups for episode in group.episodes):
-            expected = plain.logprobs(model, prompt.token_ids, episode.token_ids, temperature)
-            torch.testing.assert_close(torch.tensor(episode.ref_logprobs), expected, atol=5e-5, rtol=0)
+        plain.assert_scored(model, groups, temperature)
 
 
 @pytest.mark.parametrize(

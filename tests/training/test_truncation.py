@@ -1,7 +1,5 @@
 """Top-k and top-p, against transformers' own and against the exact gradient of the expected reward."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -12,11 +10,11 @@ from forge.rl.types import Episode, Group
 from forge.training import compiling
 from forge.training.loading import weights_of
 from forge.training.reference import Reference
-from forge.training.trainer import Trainer
 from forge.training.truncation import Truncation
 from forge.training.world import World
 from tests import plain, tiny
 from tests.generation.serving import ON_GPU, Serving
+from tests.trainers import Trainer
 
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 LIMITS = [{"top_k": 5}, {"top_p": 0.5}, {"top_k": 20, "top_p": 0.8}]
@@ -58,7 +56,7 @@ def test_the_expected_gradient_is_that_of_the_samplers_expected_reward(model_fol
     # Every token that can be drawn, once, with its reward weighted by how often it is.
     tokens = chances.nonzero()[:, 0].tolist()
     weights = (chances * rewards * len(tokens)).tolist()
-    episodes = (Episode((t,), (chances[t].log().item(),), (0,), advantage=weights[t]) for t in tokens)
+    episodes = (tiny.episode(prompt.token_ids, [t], [chances[t].log().item()], advantage=weights[t]) for t in tokens)
     trainer = Trainer(config_with(limit), tiny.spec(model_folder("granite")), World(0, 1, DEVICE))
     if by_kernel:
         trainer.lm.score = lambda *args, **settings: compiling._score_by_kernel(trainer.lm, *args, **settings)
@@ -75,8 +73,8 @@ def test_the_sampler_the_trainer_and_both_kinds_of_reference_agree(model_folder,
     with Serving(engine, folder, dtype="float32") as serving:
         serving.run(serving.send(weights_of(plain.load(folder))))
         sampled = serving.generate(*requests)
-    for limit, episodes in zip(LIMITS, sampled, strict=True):
-        group = Group(prompt, tuple(replace(episode, advantage=1.0) for episode in episodes))
+    for limit, completions in zip(LIMITS, sampled, strict=True):
+        group = Group(prompt, tuple(Episode((one.sample,), advantage=1.0) for one in completions))
         groups = Reference(config_with(limit), tiny.spec(folder), world).score([group])
         for rank in (0, 2):
             config = config_with(limit, "loss.beta=0.1", f"trainer.lora.rank={rank}")

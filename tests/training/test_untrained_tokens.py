@@ -1,22 +1,23 @@
 import pytest
 import torch
-from forge.training.supervised import SupervisedObjective
 
+from apps.sft.main import NegativeLogLikelihood
 from forge.errors import InputError
-from forge.rl.types import Batch, Episode, Group
-from forge.training.trainer import Trainer
+from forge.rl.types import Batch, Group
 from forge.training.world import World
 from tests import plain, tiny
 from tests.data.chats import sft_config
 from tests.ranks import on_ranks
+from tests.trainers import Trainer
 
 
 def first_step(world, folder, rank, last_token):
     """The refusal, if there is one."""
     config = sft_config("unread", f"trainer.lora.rank={rank}")
-    trainer = Trainer(config, tiny.spec(folder), world, SupervisedObjective())
+    trainer = Trainer(config, tiny.spec(folder), world, NegativeLogLikelihood)
+    prompt = tiny.group(4, []).prompt
     try:
-        trainer.train_step(Batch(1, (Group(tiny.group(4, []).prompt, (Episode((9, last_token), (), ()),)),)))
+        trainer.train_step(Batch(1, (Group(prompt, (tiny.episode(prompt.token_ids, (9, last_token)),)),)))
     except InputError as error:
         return str(error)
 

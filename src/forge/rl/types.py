@@ -83,7 +83,8 @@ def _unpickled_sample(ids: bytes, mask: bytes, values: list[Any], routing: tuple
 
 def compact_experts(experts: np.ndarray) -> np.ndarray:
     """A part of `Sample.routing`, in the smallest type that holds it."""
-    return experts.astype(np.uint8 if experts.max(initial=0) < 1 << 8 else np.int32)
+    largest = experts.max(initial=0)
+    return experts.astype(np.uint8 if largest < 1 << 8 else np.int16 if largest < 1 << 15 else np.int32)
 
 
 @dataclass(frozen=True)

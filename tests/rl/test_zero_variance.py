@@ -1,9 +1,10 @@
 import pytest
-from forge.rl.idleness import IdleSteps, truncation_advice
 
 from forge.errors import RunError
 from forge.rl.advantages import with_advantages
+from forge.rl.objective import PolicyObjective
 from forge.rl.types import Batch
+from forge.rl.zero_variance import IdleSteps, truncation_advice
 from tests import tiny
 
 
@@ -25,7 +26,8 @@ def test_the_length_limit_is_named_when_most_answers_reach_it_and_a_step_teaches
 
 
 def steps_until_stopped(rewards_by_step, *settings, grad_norm=0.0):
-    idle = IdleSteps(tiny.config("steps=1000", *settings))
+    config = tiny.config("steps=1000", *settings)
+    idle = IdleSteps(config, PolicyObjective(config).needs_advantages)
     for step, rewards in enumerate(rewards_by_step, start=1):
         try:
             idle.check(Batch(step, (tiny.group(2, [1] * 2).with_each("reward", rewards),)), grad_norm)
@@ -43,6 +45,7 @@ def steps_until_stopped(rewards_by_step, *settings, grad_norm=0.0):
         (("loss.entropy_bonus=0.1",), 0.5, None),
         (("loss.type=mine.py:loss",), 0.5, None),
         (("loss.type=mine.py:loss",), 0.0, 60),
+        (("loss.advantage=mine.py:advantages",), 0.5, None),
     ],
 )
 def test_thirty_steps_in_a_row_with_nothing_to_learn_stop_a_run(settings, grad_norm, stopped_at):
