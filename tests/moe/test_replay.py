@@ -244,7 +244,7 @@ def test_a_dense_model_is_refused_before_any_actor_starts_and_by_the_trainer(mod
         Trainer(tiny.config(REPLAY), tiny.spec(model_folder()), ALONE)
 
 
-@pytest.mark.parametrize(("experts", "width"), [(256, 1), (384, 2), (1 << 16, 4)])
+@pytest.mark.parametrize(("experts", "width"), [(256, 1), (384, 2), (1 << 16, 2)])
 def test_routing_travels_in_the_fewest_bytes_and_a_prompts_only_once(experts, width):
     array = np.arange(1 << 16).reshape(-1, 4, 8) % experts
     group = with_routing(tiny.group(3, [1] * 8), compact_experts(array), [array[:0]] * 8)

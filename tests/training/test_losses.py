@@ -58,10 +58,10 @@ def gradients(world, folder, budgets):
             for budget in budgets:
                 config.trainer.max_tokens_per_microbatch = trainer.passes._config.max_tokens_per_microbatch = budget
                 trainer.lm.zero_grad()
-                trainer.backward(groups())
+                loss = trainer.backward(groups())[2]
                 model = trainer.lm.model
                 whole = dict(gathered(model, world, {name: p.grad for name, p in model.named_parameters()}))
-                results.append((overrides, whole, metrics.drain()))
+                results.append((overrides, whole, loss))
     finally:
         causal_lm.CHUNK_LOGITS["cpu"] = chunk
     return results
@@ -83,8 +83,7 @@ def test_every_loss_has_the_references_value_and_gradients_in_any_layout(model_f
         overrides, actual, _ = results[0]
         loss, expected = plain.backward(model, groups(), temperature=0.7, **CASES[overrides])
         plain.assert_same_tensors(actual, expected)
-        row = merged(records for *_, records in results)
-        assert row["rl_trainer/avg_grpo_loss"] == pytest.approx(loss, rel=1e-4), overrides
+        assert sum(part for *_, part in results) == pytest.approx(loss, rel=1e-4), overrides
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forge.config.schema import Config, ParallelismConfig, TrainerConfig
 from forge.rl.objective import PolicyObjective
 from forge.rl.types import Batch, Group, Totals
 from forge.training.packing import MicroBatch, pack, shard_batch
@@ -39,8 +40,8 @@ def test_a_group_within_the_budget_computes_its_prompt_once():
 @given(shapes, st.integers(1, 80), st.integers(1, 4), st.integers(1, 2))
 def test_each_episode_goes_to_one_group_of_ranks_and_all_know_the_totals(shapes, budget, shares, cp):
     groups = tuple(tiny.group(prompt, lengths, seed) for seed, (prompt, lengths) in enumerate(shapes))
-    config = tiny.config(f"trainer.max_tokens_per_microbatch={budget}", f"trainer.parallelism.cp={cp}")
-    parts = [own for (own,) in shard_batch(Batch(3, groups), PolicyObjective(config), config.trainer, shares * cp)]
+    config = TrainerConfig(max_tokens_per_microbatch=budget, parallelism=ParallelismConfig(cp=cp))
+    parts = [own for (own,) in shard_batch(Batch(3, groups), PolicyObjective(Config()), config, shares * cp)]
     assert len(parts) == shares * cp and all(own == parts[rank - rank % cp] for rank, own in enumerate(parts))
 
     def episodes(groups):

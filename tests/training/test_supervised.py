@@ -5,7 +5,6 @@ from transformers import AutoTokenizer
 from apps.sft.main import NegativeLogLikelihood
 from forge.cli import main
 from forge.config.model import find_model
-from forge.observability import metrics
 from forge.rl.datasets import Conversations
 from forge.rl.types import Batch
 from forge.training.world import World
@@ -33,8 +32,7 @@ def assert_as_plain_transformers(tmp_path, folder, records, template):
         trainer = Trainer(config, tiny.spec(folder), World(0, 1, torch.device("cpu")), NegativeLogLikelihood)
         rows = rows_of(path, tokenizer=tokenizer)
         groups = Conversations(config, tiny.spec(folder))._as_groups(rows, 1, held_out=False)
-        trainer.backward(groups)
-        found = metrics.drain().results()["rl_trainer/avg_sft_loss"]
+        found = trainer.backward(groups)[2]
         validation = trainer.evaluate(Batch(0, groups)).results()["avg_loss"]
         print(f"{path} at {budget}: {found:.7f}, validation {validation:.7f}, plain {loss.item():.7f}")
         assert [found, validation] == pytest.approx([loss.item()] * 2, abs=1e-4)

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from forge.observability import metrics
+from forge.config.schema import TrainerConfig
 from forge.rl.objective import Objective
 from forge.rl.types import Batch, Episode, Group, Sample
 from forge.training.packing import pack, shard_batch
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks
-from tests.trainers import Trainer, gradients_of, merged
+from tests.trainers import Trainer, gradients_of
 
 ALONE = World(0, 1, torch.device("cpu"))
 OWN = Path(__file__).parents[1] / "rl" / "own_losses.py"
@@ -74,17 +74,16 @@ def test_each_distinct_prefix_is_an_input_once_and_predicts_the_targets_that_fol
 def test_no_unit_is_split_and_only_one_alone_exceeds_the_budget(groups, budget, packs, ranks, unit):
     episodes = [episode for group in groups for episode in group.episodes]
     wholes = {"group": [group.samples for group in groups], "episode": [list(one.samples) for one in episodes]}
-    left = {own[0]: own for own in wholes.get(unit, [[sample] for one in episodes for sample in one.samples])}
-    config = tiny.config(f"trainer.max_tokens_per_microbatch={budget}")
-    (objective := Objective(config)).unit = unit
-    for (work,) in shard_batch(Batch(1, groups), objective, config.trainer, ranks):
+    left = {id(own[0]): own for own in wholes.get(unit, [[sample] for one in episodes for sample in one.samples])}
+    (objective := Objective(None)).unit = unit
+    for (work,) in shard_batch(Batch(1, groups), objective, TrainerConfig(max_tokens_per_microbatch=budget), ranks):
         for microbatch in pack(work.groups, budget * packs, unit=unit):
             assert len(microbatch) <= budget * packs or microbatch.units == 1
             assert all(member.sample in member.episode.samples for member in microbatch.members)
             own = [member.sample for member in microbatch.members]
             for _ in range(microbatch.units):
-                whole = left.pop(own[0])
-                assert own[: len(whole)] == whole
+                whole = left.pop(id(own[0]))
+                assert [*map(id, own[: len(whole)])] == [*map(id, whole)]
                 del own[: len(whole)]
             assert not own
     assert not left
@@ -95,8 +94,8 @@ def outcomes(world, cases):
     for folder, _, settings in cases:
         trainer = Trainer(tiny.config(*settings), tiny.spec(folder), world)
         logprobs = trainer.passes.logprobs(tiny.tree())
-        trainer.backward(tiny.tree())
-        results.append((logprobs, gradients_of(trainer, world), metrics.drain()))
+        loss = trainer.backward(tiny.tree())[2]
+        results.append((logprobs, gradients_of(trainer, world), loss))
     return results
 
 
@@ -150,8 +149,7 @@ def test_logprobs_loss_and_raw_gradients_are_those_of_each_sequence_alone(model_
         plain.assert_scored(model, [group.with_values("ref_logprobs", own) for group, own in pairs])
         (loss := plain_loss(model, tiny.tree(), kind)).backward()
         plain.assert_same_tensors(gradients, {name: weight.grad for name, weight in model.named_parameters()})
-        row = merged(records for *_, records in results)
-        assert row["rl_trainer/avg_grpo_loss"] == pytest.approx(loss.item(), rel=1e-4)
+        assert sum(part for *_, part in results) == pytest.approx(loss.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["dapo", "gspo"])

@@ -13,7 +13,7 @@ import torch
 
 from forge.config.model import ModelSpec
 from forge.config.schema import REFERENCE, TrainingConfig
-from forge.errors import RunError
+from forge.errors import InputError, RunError
 from forge.moe.layers import expert_layer
 from forge.moe.replay import RouterReplay
 from forge.observability import Reduce, Tracer, notice, record_metric
@@ -165,6 +165,11 @@ class Trainer:
             return {REFERENCE.value: self.lm(microbatch, self._temperature, truncation=self._truncation)[0]}
 
     def _routed(self, microbatch: MicroBatch) -> AbstractContextManager[None]:
+        if self._replay and not self.lm.packs and self.lm.sequences_a_pass > 1:
+            raise InputError(
+                "trainer.router_replay=true, but this model cannot be packed, so it is replayed on one sample at a "
+                f"time, and the loss needs all samples of each {self._objective.unit} together; set it to false"
+            )
         routing, split = microbatch.routing, self.lm.split(microbatch)
         return (
             self._replay.following(routing, split.rows if split else None)
