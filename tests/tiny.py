@@ -170,6 +170,6 @@ def tree():
         return Sample([*map(int, text.replace("*", "").split())], mask, values)
 
     def episodes(texts):
-        return tuple(Episode(tuple(map(sample, own)), advantage=generator.uniform(-2, 2)) for own in texts)
+        return tuple(Episode(tuple(map(sample, own)), advantage=(-1.2) ** n) for n, own in enumerate(texts))
 
     return tuple(Group(group(1, [], index).prompt, episodes(texts)) for index, texts in enumerate(_TREE))

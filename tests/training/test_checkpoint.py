@@ -159,11 +159,9 @@ def test_the_stored_sample_of_format_1_trains_on_as_plain_adamw_does(sample):
     assert (stored.state.step, stored.state.version, stored.state.skipped_in_a_row) == (1, 1, 0)
     assert checkpoint.check(sample, stored.tensor_files, 0, 1) is None
     group = load_group((sample / disk.GROUPS).read_bytes())
-    expected = tiny.group(2, [2], slot=Slot(2, 0))
-    (loaded,), (written,) = group.samples, expected.samples
-    assert group.with_each("samples", [()]) == expected.with_each("samples", [()])
-    np.testing.assert_equal(vars(loaded), vars(written) | {"routing": (np.array([[[1, 3]]]),)})
-    assert loaded.routing[0].dtype == np.uint8
+    expected, routing = tiny.group(2, [2], slot=Slot(2, 0)), (np.array([[[1, 3]]]),)
+    assert group == expected.with_each("samples", [(replace(expected.samples[0], routing=routing),)])
+    assert group.samples[0].routing[0].dtype == np.uint8
     assert group.prompt.metrics.results() == {"policy/generate/count_requests": 1}
 
     settings = (f"trainer.optimizer.{setting}" for setting in ("lr=0.01", "eps=1.0", "max_grad_norm=null"))

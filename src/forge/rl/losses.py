@@ -46,18 +46,17 @@ def clipped(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
 
 
 def gspo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
-    """Every token has its episode's ratio: the geometric mean of the tokens' own.
-
-    Its gradient goes to that token alone, as in the paper's GSPO-token, so each token may have its own advantage.
-    """
+    """Every token has its episode's ratio: the geometric mean of the tokens' own."""
     old = tokens.old_logprobs
     if tokens.on_policy is not None:
         # Their ratio is 1 but for rounding, which in bfloat16 is wider than the whole range and would clip them.
         old = torch.where(tokens.on_policy, tokens.logprobs.detach(), old)
-    drifts = (tokens.logprobs.detach() - old).split(tokens.lengths)
+    drifts = (tokens.logprobs - old).split(tokens.lengths)
     means = torch.cat([drift.mean().expand_as(drift) for drift in drifts])
-    ratio = (means + (tokens.logprobs - tokens.logprobs.detach())).exp()
-    return _pessimistic(ratio, tokens.advantages, config)
+    # A mean's gradient is the same at every token. Where their advantages differ, this is the paper's GSPO-token.
+    alike = torch.cat([(own == own[0]).all().expand_as(own) for own in tokens.advantages.split(tokens.lengths)])
+    means = torch.where(alike, means, means.detach() + (tokens.logprobs - tokens.logprobs.detach()))
+    return _pessimistic(means.exp(), tokens.advantages, config)
 
 
 def cispo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
