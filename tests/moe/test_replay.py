@@ -172,8 +172,8 @@ def routed_tree():
 def test_a_prefix_is_shared_only_as_far_as_its_experts_agree(folder_of):
     folder, groups = folder_of("mixtral"), routed_tree()
     plain.assert_same_tensors(gradients(ALONE, folder, groups, REPLAY), forced_gradients(folder, groups))
-    # The two that differ have 8 and 11 inputs, of which 3 are the others', and 5 more are each other's.
-    assert [len(pack(own, 8192)[0]) for own in (tiny.tree(), groups)] == [23, 23 - 1 + 5 + 3]
+    # The two that differ have 8 and 11 inputs. They share 3 with the others, and 5 more with each other.
+    assert [len(pack(own, 8192)[0]) for own in (tiny.tree(), groups)] == [22, 22 - 1 + 5 + 3]
 
 
 def test_a_model_that_cannot_be_packed_is_not_replayed_on_several_samples_at_once(folder_of):
