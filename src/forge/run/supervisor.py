@@ -173,6 +173,7 @@ class Supervisor:
         for name, hosts in () if cluster.is_local else meshes.items():
             self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
         self.plan = on_hosts(self.plan, cluster.own_host, meshes)
+        self._provisioner.reserve(seat for role in self.plan.seating.roles.values() for seat in role.all_seats)
         self.logger.progressed = time.monotonic()
 
     async def _start(self, scaler: Requests) -> None:
@@ -197,7 +198,7 @@ class Supervisor:
                 tasks.create_task(self._weights.start())
         if self._weights and isinstance(scaler, Scaler):
             self._weights.connect(self._roles["trainer"])
-            scaler.connect(self.plan.placement, self._roles)
+            scaler.connect(self.plan.placement, self._roles["policy"])
         self._checkpoints = self._checkpoints_in(self._folder.path)
 
     def _weight_sync(self) -> WeightSync:
