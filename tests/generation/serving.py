@@ -81,8 +81,17 @@ class Serving:
         return model
 
 
+def logprobs_of(completion):
+    return torch.tensor(completion.sample.values["logprobs"].tolist())
+
+
+def versions_of(completion):
+    return tuple(completion.sample.values["policy_versions"].tolist())
+
+
 def assert_drawn_from(model, request, episodes, tolerance=TOLERANCE):
     assert len(episodes) == request.samples
     for episode in episodes:
+        assert episode.prompt_ids == request.prompt_ids
         expected = plain.logprobs(model, request.prompt_ids, episode.token_ids, request.temperature or 1)
-        torch.testing.assert_close(torch.tensor(episode.logprobs), expected, atol=tolerance, rtol=0)
+        torch.testing.assert_close(logprobs_of(episode), expected, atol=tolerance, rtol=0)
