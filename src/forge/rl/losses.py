@@ -52,8 +52,11 @@ def gspo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
         # Their ratio is 1 but for rounding, which in bfloat16 is wider than the whole range and would clip them.
         old = torch.where(tokens.on_policy, tokens.logprobs.detach(), old)
     drifts = (tokens.logprobs - old).split(tokens.lengths)
-    ratio = torch.cat([drift.mean().expand_as(drift) for drift in drifts]).exp()
-    return _pessimistic(ratio, tokens.advantages, config)
+    means = torch.cat([drift.mean().expand_as(drift) for drift in drifts])
+    # A mean's gradient is the same at every token. Where their advantages differ, this is the paper's GSPO-token.
+    alike = torch.cat([(own == own[0]).all().expand_as(own) for own in tokens.advantages.split(tokens.lengths)])
+    means = torch.where(alike, means, means.detach() + (tokens.logprobs - tokens.logprobs.detach()))
+    return _pessimistic(means.exp(), tokens.advantages, config)
 
 
 def cispo(tokens: Tokens, config: LossConfig) -> tuple[Tensor, Tensor]:
