@@ -1,6 +1,7 @@
 """The work that a step needs, and the rate at which a device multiplies matrices."""
 
 import time
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class FlopCounter:
         )
 
 
+@cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large products."""
     size = 8192 if device.type == "cuda" else 768
@@ -52,4 +54,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
         began = time.perf_counter()
         product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)
+        # A CPU without bfloat16 instructions takes a second for each.
+        if device.type == "cpu" and len(seconds) > 1 and min(seconds) > 0.2:
+            break
     return 2 * size**3 / min(seconds)
