@@ -63,7 +63,7 @@ def _merged(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str) -> An
     for origin, tree in layers:
         _check_shape(tree, schema, origin, prefix, Config if prefix else schema)
         with _explained(f"{origin}: {prefix}"):
-            merged = OmegaConf.merge(merged, tree)
+            merged.merge_with(tree)
     return merged
 
 
