@@ -4,7 +4,7 @@ from forge.config.schema import Config
 from forge.controller import ForgeActor, endpoint
 from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
 from forge.data.sources import data_files
-from forge.data.tokenizer import load_tokenizer
+from forge.data.tokenizer import hide_torch_from_transformers, load_tokenizer
 from forge.data.turns import describe_tools
 from forge.observability import Reduce, record_metric
 from forge.rl.dynamic_sampling import position_of
@@ -20,6 +20,8 @@ class DatasetActor(ForgeActor):
 
     def setup(self) -> None:
         config = self._config
+        if not config.environment.tools:  # The user's tools may load a model.
+            hide_torch_from_transformers()
         tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
         vocabulary = read_model_config(self._spec.folder).get("vocab_size")
         tools = describe_tools(tokenizer, config.environment, config.chat_template_kwargs)

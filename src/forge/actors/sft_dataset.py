@@ -5,7 +5,7 @@ from forge.config.sft import SftConfig
 from forge.controller import ForgeActor, endpoint
 from forge.data.rows import eval_source
 from forge.data.sources import data_files
-from forge.data.tokenizer import load_tokenizer
+from forge.data.tokenizer import hide_torch_from_transformers, load_tokenizer
 from forge.observability import Reduce, record_metric
 from forge.rl.averaging import count_targets
 from forge.rl.demonstrations import as_groups
@@ -24,6 +24,7 @@ class SftDatasetActor(ForgeActor):
         from forge.data.prepared import is_prepared
 
         config, count = self._config, given(self._config.eval.max_prompts, None)
+        hide_torch_from_transformers()
         tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
         settings = (config, tokenizer, read_model_config(self._spec.folder).get("vocab_size"))
         # The smaller goes first, so that a mistake in it shows at once.

@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 import os
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ from forge.config.schema import AUTO, Config
 from forge.data.lengths import Lengths, text_bytes
 from forge.data.prompts import prompt_encoder, read_held_out
 from forge.data.rows import HEAD_ROWS, read_rows
-from forge.data.tokenizer import load_tokenizer
+from forge.data.tokenizer import hide_torch_from_transformers, load_tokenizer
 from forge.data.turns import describe_tools
 from forge.errors import InputError
 from forge.workers.pool import WorkerLost, WorkerPool
@@ -50,10 +49,9 @@ def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
 class _Measurer:
     def __init__(self, config: Config, tokenizer_folder: str) -> None:
         self._config, self._tokenizer_folder = config, tokenizer_folder
-        # A tokenizer starts twice as fast without torch, but the user's tools may need it.
-        if not config.environment.tools:
+        if not config.environment.tools:  # The user's tools may load a model.
             os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-            sys.modules["torch"] = None  # type: ignore[assignment]
+            hide_torch_from_transformers()
 
     def measure(self, context: int) -> Measured | InputError:
         config = self._config

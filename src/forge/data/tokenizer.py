@@ -1,6 +1,8 @@
 """Loads the tokenizer, and turns a row into the prompt's token ids."""
 
+import importlib.util
 import io
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +19,21 @@ def read_chat_template(path: str) -> str:
         return io.TextIOWrapper(io.BytesIO(snapshot.read(path)), "utf-8-sig").read()
     except (OSError, UnicodeError) as error:
         raise InputError(f"chat_template={path} cannot be read as UTF-8 text: {error}") from None
+
+
+def hide_torch_from_transformers() -> None:
+    """For a process that only tokenises, which then starts in a third of the time. Other code can still import torch.
+
+    transformers 5 looks for torch once, as it is imported, and has no switch. `sys.modules["torch"] = None` would break
+    Monarch 0.7, which takes the key for a loaded torch.
+    """
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # It would advise installing torch.
+    find_spec = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, package=None: None if name == "torch" else find_spec(name, package)
+    try:
+        importlib.import_module("transformers")
+    finally:
+        importlib.util.find_spec = find_spec
 
 
 def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
