@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -14,6 +15,10 @@ if not usable_gpus():
 
 settings.register_profile("forge", deadline=None, derandomize=True, database=None)
 settings.load_profile("forge")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

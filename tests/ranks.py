@@ -1,5 +1,6 @@
 """Runs a function on several real ranks."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,7 @@ from forge.training.world import World
 
 
 def _main(rank, size, folder, gpu, function, arguments):
+    gc.freeze()  # Each full collection would walk, and so copy, all that the server has imported.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if not gpu:
@@ -29,7 +31,7 @@ def _main(rank, size, folder, gpu, function, arguments):
 def on_ranks(size, function, *arguments, gpu=False):
     """The results of `function(world, *arguments)`, in rank order."""
     # The server imports these once for all tests, which saves each rank several seconds.
-    multiprocessing.set_forkserver_preload(["forge.training.trainer", "tests.tiny"])
+    multiprocessing.set_forkserver_preload(["forge.training.trainer", "tests.tiny", "tests.plain", "pytest"])
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
             _main, (size, folder, gpu, function, arguments), nprocs=size, start_method="forkserver"
