@@ -22,8 +22,9 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 def test_at_age_0_kills_stops_and_resumes_change_no_bit(config, tmp_path):
     # With a micro-batch for each episode, the killed rank's peer is often inside a collective.
     settings = (*PACED, "max_policy_age=0", "actors.trainer.procs=2", "trainer.max_tokens_per_microbatch=1")
-    settings += ("weight_sync={transport: torchstore, delta: true}", "checkpoint.every=4", "steps=36")
+    settings += ("checkpoint.every=4", "steps=36")
     calm = Command(config, tmp_path / "calm", *settings, env=NO_GPU).finish()
+    settings += ("weight_sync={transport: torchstore, delta: true}",)
 
     def start():
         return Command(config, tmp_path / "disturbed", *settings, env=NO_GPU)

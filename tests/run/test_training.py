@@ -3,6 +3,7 @@
 from itertools import groupby
 from statistics import fmean
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -58,6 +59,12 @@ def on_policy(config, tmp_path_factory):
     return run
 
 
+@pytest.fixture
+def with_experts(on_policy, model_folder):
+    split = ("trainer.parallelism.ep=2", "actors.trainer.procs=2", "services.ref_model.procs=2")
+    return on_policy(1.0, *split, f"model={model_folder('qwen3_moe')}", "steps=3", REPLAY)
+
+
 def test_a_run_leaves_its_folder_and_a_quiet_console(on_policy):
     run = on_policy(0.7)
     status = run.status()
@@ -98,13 +105,12 @@ def test_every_step_has_every_metric(on_policy):
         assert row["mine/calls"] == row["buffer/add/count_episodes_added"] == 12
 
 
-@pytest.mark.parametrize("temperature", [0.7, 1.0])
-def test_at_age_zero_the_trainer_agrees_with_the_sampler(on_policy, temperature):
-    run = on_policy(temperature)
-    rows = run.metrics()[1:]
-    assert max(row["rl_trainer/gen_kl_error"] for row in rows) < 1e-6
-    assert rows[0]["rl_trainer/kl"] < 1e-9 < 1e-3 < rows[-1]["rl_trainer/kl"]
-    assert all(set(episode["policy_versions"]) == {episode["step"] - 1} for episode in run.episodes())
+def test_at_age_zero_the_trainer_agrees_with_the_sampler(on_policy, with_experts):
+    for run in (on_policy(0.7), with_experts):
+        rows = run.metrics()[1:]
+        assert max(row["rl_trainer/gen_kl_error"] for row in rows) < 1e-6
+        assert rows[0]["rl_trainer/kl"] < 1e-9 < 1e-3 < rows[-1]["rl_trainer/kl"]
+        assert all(set(episode["policy_versions"]) == {episode["step"] - 1} for episode in run.episodes())
 
 
 def test_plain_transformers_replays_the_whole_run_from_its_rollouts(on_policy, model_folder):
@@ -128,19 +134,10 @@ def test_plain_transformers_replays_the_whole_run_from_its_rollouts(on_policy, m
     plain.assert_same_tensors(plain.load(run.folder / "model").state_dict(), model.state_dict(), tolerance=1e-3)
 
 
-def test_either_stop_token_is_trained_and_kept_out_of_the_response(on_policy):
-    episodes = [
-        episode for episode in on_policy(0.7).episodes() + on_policy(1.0).episodes() if not episode["truncated"]
-    ]
+def test_either_stop_token_is_trained_and_kept_out_of_the_response(on_policy, with_experts):
+    episodes = [episode for episode in on_policy(0.7).episodes() + with_experts.episodes() if not episode["truncated"]]
     assert {episode["token_ids"][-1] for episode in episodes} == {tiny.EOS, tiny.END}
     assert not any("<end>" in episode["response"] for episode in episodes)
-
-
-@pytest.mark.parametrize("transport", ["shared_memory", pytest.param("torchstore", marks=pytest.mark.large)])
-def test_one_seed_gives_the_same_run_twice_over_either_channel(on_policy, transport):
-    first, second = on_policy(1.0), on_policy(1.0, f"weight_sync.transport={transport}")
-    assert first.episodes() == second.episodes() and first.episodes("eval") == second.episodes("eval")
-    assert len({(run.folder / "model/model.safetensors").read_bytes() for run in (first, second)}) == 1
 
 
 def test_replicas_and_ranks_overlap_within_the_age_and_stay_on_loopback(config, tmp_path):
@@ -155,6 +152,8 @@ def test_replicas_and_ranks_overlap_within_the_age_and_stay_on_loopback(config, 
     with Command(config, tmp_path, *overrides) as run:
         run.wait_for_step(1)
         assert not listening_beyond_loopback(run.pids())
+        maps = {role: str(psutil.Process(run.pid(role)).memory_maps()) for role in ("dataset", "trainer")}
+        assert "libtorch" in maps["trainer"] and "libtorch" not in maps["dataset"]
         run.finish()
     episodes, rows = run.episodes(), run.metrics()
     assert {episode["step"] - 1 - version for episode in episodes for version in episode["policy_versions"]} == {
@@ -175,14 +174,9 @@ def test_replicas_and_ranks_overlap_within_the_age_and_stay_on_loopback(config, 
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.1
 
 
-def test_a_mixture_of_experts_trains_on_policy_with_its_experts_split_and_its_routing_replayed(
-    config, model_folder, tmp_path
-):
-    split = ("trainer.parallelism.ep=2", "actors.trainer.procs=2", "services.ref_model.procs=2")
-    overrides = (f"model={model_folder('qwen3_moe')}", "max_policy_age=0", "steps=3", REPLAY)
-    rows = Command(config, tmp_path, *split, *overrides, env=NO_GPU).finish().metrics()[1:]
-    assert max(row["rl_trainer/gen_kl_error"] for row in rows) < 1e-6
-    assert rows[0]["rl_trainer/kl"] < 1e-9 < 1e-3 < rows[-1]["rl_trainer/kl"] and rows[0]["moe/max_expert_load"] > 1
+def test_a_mixture_of_experts_trains_with_its_experts_split_and_its_routing_replayed(with_experts):
+    rows = with_experts.metrics()[1:]
+    assert rows[0]["moe/max_expert_load"] > 1
     # In float32 the routers agree, so a token given another's experts, or older weights', would show.
     assert [row["moe/rerouted_fraction"] for row in rows] == [0, 0, 0]
 
