@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SIDE_BY_SIDE := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 # A run never overwrites another, so a second quick start gets a folder of its own.
 QUICKSTART_DIR := runs/quickstart$(if $(wildcard runs/quickstart),-$(shell date +%Y%m%d-%H%M%S))
@@ -13,9 +13,9 @@ quickstart: $(VENV)/.runtime
 
 setup: $(VENV)/.dev
 
-# Much of a test with actors is waiting, so files run side by side.
+# Much of a test with actors is waiting, so files run side by side, one more than CI has cores.
 test: lint
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=30
 
 lint: setup
 	$(BIN)/ruff check .
