@@ -97,7 +97,7 @@ class Agent(Answering):
     async def expect_imports(self) -> None:
         """Collect garbage rarely until `freeze_heap`. Importing torch and transformers is a quarter faster so."""
         self._thresholds = gc.get_threshold()
-        gc.set_threshold(2_000_000)
+        gc.set_threshold(200_000)
 
     @endpoint
     async def freeze_heap(self) -> None:
