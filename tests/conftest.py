@@ -1,5 +1,7 @@
 import gc
 import os
+import pickle
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import settings
 
 from forge.controller.devices import usable_gpus
 from forge.observability import metrics
+from tests import stored_scan
 
 # Test files run side by side, and torch's idle threads would spin on the cores that the other file needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -28,6 +31,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs vLLM")
     if item.get_closest_marker("large") and "large" not in item.config.option.markexpr:
         pytest.skip("runs with -m large")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_imports_of_transformers(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("site")
+    scan = transformers.utils.import_utils.create_import_structure_from_path(f"{transformers.__path__[0]}/models")
+    (folder / stored_scan.FILE).write_bytes(pickle.dumps(scan))
+    shutil.copy(stored_scan.__file__, folder / "sitecustomize.py")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)
