@@ -1,4 +1,7 @@
+import gc
 import os
+import pickle
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -6,6 +9,7 @@ from hypothesis import settings
 
 from forge.controller.devices import usable_gpus
 from forge.observability import metrics
+from tests import stored_scan
 
 # Test files run side by side, and torch's idle threads would spin on the cores that the other file needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -16,6 +20,10 @@ settings.register_profile("forge", deadline=None, derandomize=True, database=Non
 settings.load_profile("forge")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all of torch and transformers.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not usable_gpus():
         pytest.skip("needs a GPU")
@@ -23,6 +31,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs vLLM")
     if item.get_closest_marker("large") and "large" not in item.config.option.markexpr:
         pytest.skip("runs with -m large")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_imports_of_transformers(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("site")
+    scan = transformers.utils.import_utils.create_import_structure_from_path(f"{transformers.__path__[0]}/models")
+    (folder / stored_scan.FILE).write_bytes(pickle.dumps(scan))
+    shutil.copy(stored_scan.__file__, folder / "sitecustomize.py")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)

@@ -46,6 +46,6 @@ def test_every_forge_key_in_the_table_exists():
 
 
 def test_the_page_has_the_same_table():
-    lines = (Path(__file__).parents[2] / "docs/migrating.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs/migrating.md").read_text().partition("## torchforge")[0].splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "`" in line and line[0] == "|"]
     assert [(*(re.sub("[`,]", "", cell) for cell in row[:3]), row[3]) for row in rows] == list(TABLE)

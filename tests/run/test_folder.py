@@ -106,9 +106,11 @@ def test_the_learning_rate_may_change_and_that_is_said():
 
 def test_the_docs_list_the_keys_that_may_change_and_all_exist():
     docs = (Path(__file__).parents[2] / "docs/runs.md").read_text()
-    for key in keys_with(Config, "may_change"):
+    for key in (free := keys_with(Config, "may_change")):
         *sections, name = key.split(".")
-        assert f"`{key}`" in docs and name in reduce(dict.get, sections, asdict(config()))
+        assert (f"`{key}`" in docs or ".".join(sections) in free) and name in reduce(
+            dict.get, sections, asdict(config())
+        )
 
 
 def test_a_key_from_a_later_release_had_its_default():

@@ -11,6 +11,8 @@ from forge.run.folder import RunFolder
 from forge.run.preflight import preflight
 from tests import tiny
 
+MODEL_ROLES = ("trainer", "policy", "ref_model")
+
 
 def host(name, gpus, missing=()):
     cards = tuple(Gpu(str(index), "card", 80 << 30) for index in range(gpus))
@@ -42,7 +44,7 @@ def test_on_one_gpu_the_roles_share_it_and_weights_stay_on_it():
 def test_with_enough_gpus_no_role_shares_one():
     placed = place(8, "services.policy={procs: 2, num_replicas: 2}", "actors.trainer.procs=3")
     expected = [[["here:012"]], [["here:34"], ["here:56"]], [["here:7"]]]
-    assert [seats(placed, role) for role in placement.MODEL_ROLES] == expected
+    assert [seats(placed, role) for role in MODEL_ROLES] == expected
     assert (placed.engine.tensor_parallel, placed.engine.gpu_sharers, placed.channel.on_gpu) == (2, 0, False)
 
 
@@ -53,7 +55,7 @@ def test_replicas_get_hosts_of_their_own_and_roles_with_one_mesh_name_share_them
     assert placement.mesh_sizes(config) == {"trainer": 2, "policy": 2}
     meshes = {"trainer": [host("a", 4), host("b", 4)], "policy": [host("c", 5), host("d", 5)]}
     placed = placement.place(config, host("login", 0, missing=["vllm"]), meshes)
-    assert [seats(placed, role) for role in (*placement.MODEL_ROLES, "dataset")] == [
+    assert [seats(placed, role) for role in (*MODEL_ROLES, "dataset")] == [
         [["a:0123", "b:0123"]],
         [["c:01"], ["c:23"], ["d:01"]],
         [["c:4"], ["d:2"]],

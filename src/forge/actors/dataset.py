@@ -3,6 +3,7 @@ from typing import Any
 from forge.config.model import ModelSpec
 from forge.config.schema import TrainingConfig
 from forge.controller import ForgeActor, endpoint
+from forge.data.tokenizer import hide_torch_from_transformers
 from forge.rl.datasets import Dataset
 from forge.rl.types import Batch, Prompt, Slot
 
@@ -14,6 +15,8 @@ class DatasetActor(ForgeActor):
         self._config, self._spec, self._kind = config, spec, kind
 
     def setup(self) -> None:
+        if not ((online := self._config.online) and online.environment.tools):  # The user's tools may load a model.
+            hide_torch_from_transformers()
         self._data: Any = self._kind(self._config, self._spec)
         self._data.load()
 

@@ -74,8 +74,7 @@ def _merged(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str) -> An
         if tree.get("epochs") and "steps" in tree:
             raise InputError(f"{origin}: epochs takes the place of steps; set one of them")
         with _explained(f"{origin}: {prefix}"):
-            tree = {"epochs": None} | tree if "steps" in tree else tree  # Whichever is given later wins.
-            merged = OmegaConf.merge(merged, tree)
+            merged.merge_with({"epochs": None} | tree if "steps" in tree else tree)  # Whichever is given later wins.
     return merged
 
 
