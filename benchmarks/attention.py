@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks import limits
 from benchmarks.workloads import GROUP_SIZE, QWEN3_1_7B, WORKLOADS
-from forge.training.attention import Layer, PackedAttention
-from forge.training.packing import MicroBatch
+from forge.models.attention import Layer, PackedAttention
+from forge.models.packing import MicroBatch
 
 _CALLS = 20
 

@@ -14,7 +14,7 @@ from functools import cache, wraps
 from pathlib import Path
 
 from forge import endpoint
-from forge.controller.agent import Agent
+from forge.controller.sidecar import Sidecar
 
 FOLDER_VARIABLE = "CHAOS_FOLDER"
 
@@ -23,7 +23,7 @@ PLACES = {
     ("policy", "work"): ["forge.actors.policy:PolicyActor._request"],
     ("ref_model", "work"): ["forge.training.reference:Reference.score"],
     ("reward_actor", "work"): ["forge.rewards.grader:Grader.verdicts"],
-    ("environment", "work"): ["forge.environments.responder:Responder.answer"],
+    ("environment", "work"): ["forge.rollouts.responder:Responder.answer"],
     ("dataset", "work"): ["forge.data.prompts:PromptSet.at"],
     ("replay_buffer", "work"): ["forge.rl.buffer:Buffer.add", "forge.rl.buffer:Buffer.take"],
     ("trainer", "work"): ["forge.rl.objective:PolicyObjective.advantages"],
@@ -82,7 +82,7 @@ def _lay(place: str) -> None:
     setattr(owner, name, trapped)
 
 
-class TrappingAgent(Agent):
+class TrappingSidecar(Sidecar):
     @endpoint
     async def drain(self, step):
         """Called at every step, in every process."""
@@ -90,13 +90,12 @@ class TrappingAgent(Agent):
             for place in places:
                 with suppress(KeyError, AttributeError):  # This process has not loaded it.
                     _lay(place)
-        return await Agent.drain._method(self, step)
+        return await Sidecar.drain._method(self, step)
 
 
 if __name__ == "__main__":
     from apps.grpo import main
-    from benchmarks import chaos_traps
     from forge.controller import provisioner
 
-    provisioner.Agent = chaos_traps.TrappingAgent
+    provisioner.Sidecar = TrappingSidecar
     main.launch(main.ALGORITHM)

@@ -28,7 +28,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from apps.grpo import main as app
 from benchmarks.controller_roles import WORDS, IdleReference, IdleTrainer, SleepingPolicy
 from forge import Provisioner
-from forge.controller.changes import Changes
+from forge.clock import Changes
 from forge.rl.types import Slot
 from forge.run import Run, launch
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from forge import ForgeActor, concurrent_endpoint, endpoint
 from forge.actors.policy import PolicyActor
-from forge.environments.protocol import Reply
+from forge.environments import Reply
 from forge.generation.engine import Request
 from forge.rl.types import Completion, Group, RankBatch
 from forge.weights.manifest import Manifest

@@ -21,7 +21,7 @@ import psutil
 import pyarrow
 import pyarrow.parquet
 
-from forge.config.data_version import DataVersion
+from forge.config.input_files import DataVersion
 from forge.config.model import find_tokenizer
 from forge.config.schema import DatasetConfig
 from forge.data.columns import PARTS_OF_A_PROMPT

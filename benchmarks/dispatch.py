@@ -24,8 +24,7 @@ from benchmarks import limits
 from benchmarks.dispatch_timing import Clock, Stopwatch
 from forge.errors import InputError, RunError
 from forge.moe.choice import build_dispatcher
-from forge.moe.dispatcher import Dispatcher, Layout, count_tokens
-from forge.moe.torch_dispatcher import TorchDispatcher
+from forge.moe.dispatcher import Dispatcher, Layout, TorchDispatcher, count_tokens
 from forge.training.world import World
 
 # A dispatcher's name, then its options.

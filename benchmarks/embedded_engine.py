@@ -13,9 +13,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import limits
 from forge.config.model import ModelSpec, find_model
+from forge.generation.embedded.engine import TorchEngine
 from forge.generation.engine import Request
-from forge.generation.torch_engine import TorchEngine
-from forge.training.loading import load_model, weights_of
+from forge.models.loading import load_model, weights_of
 from forge.weights.buckets import Shard
 from forge.weights.shared_memory import SharedMemoryChannel
 

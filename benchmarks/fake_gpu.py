@@ -21,12 +21,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from forge.moe import experts, layers
+from forge.models import attention, causal_lm
+from forge.moe import layers
 from forge.moe.dispatcher import Dispatched, Layout
-from forge.training import attention, causal_lm, parallel
-from forge.training.collectives import Collectives
-from forge.training.mesh import Mesh
-from forge.training.world import World
+from forge.training import parallel
+from forge.training.world import Collectives, Mesh, World
 
 
 class LiveBytes(TorchDispatchMode):
@@ -146,8 +145,8 @@ def fake_world(ranks: int) -> Iterator[World]:
         (causal_lm, "CHUNK_LOGITS", {"cpu": causal_lm.CHUNK_LOGITS["cuda"]}),
         (attention, "_flash_serves", lambda *_: True),
         (layers, "build_dispatcher", _EvenDispatcher),
-        (experts.kernels, "why_unavailable", lambda _: None),
-        (experts, "_is_plain_swiglu", lambda _: True),
+        (layers.kernels, "why_unavailable", lambda _: None),
+        (layers, "_is_plain_swiglu", lambda _: True),
         (WeightedSwiglu, "apply", _swiglu),
         (World, "gather", lambda world, item: [item] * world.size),
         (Collectives, "count", lambda _: 0),

@@ -19,10 +19,10 @@ from itertools import islice, starmap
 from forge.actors.reward import Answers, RewardActor
 from forge.config.schema import Config, DatasetConfig
 from forge.controller import shutdown
-from forge.controller.service import Service
+from forge.controller.handles import Service
 from forge.data.rows import Row, read_rows
 from forge.errors import InputError
-from forge.rewards.calling import Problem, Response
+from forge.rewards.functions import Problem, Response
 from forge.rewards.grader import Score
 
 

@@ -20,9 +20,9 @@ from benchmarks.shapes import MODELS
 from benchmarks.weight_sync_hops import measure_hops, shards_of
 from benchmarks.workloads import QWEN3_1_7B
 from forge.config.model import ModelSpec, find_model
-from forge.training.loading import load_model, weights_of
-from forge.weights.blocks import place
-from forge.weights.buckets import Reader
+from forge.models.loading import load_model, weights_of
+from forge.weights import open_channel
+from forge.weights.buckets import Reader, place
 from forge.weights.channel import ChannelSpec
 from forge.weights.shared_memory import SharedMemoryChannel
 
@@ -116,7 +116,7 @@ def deltas() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0)
 
     async def train(via: ChannelSpec) -> list[int]:
-        sender, receiver, sizes = via.open(), via.open(), []
+        sender, receiver, sizes = open_channel(via), open_channel(via), []
         for step in range(6):
             if step:
                 model(batches[step], labels=batches[step]).loss.backward()

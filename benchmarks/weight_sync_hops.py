@@ -12,7 +12,8 @@ import torch
 from monarch.rdma import RDMABuffer
 
 from forge import ForgeActor, Provisioner, endpoint
-from forge.controller.hosts import Seat
+from forge.cluster.hosts import HostAllocation
+from forge.weights import open_channel
 from forge.weights.buckets import BUCKET_BYTES, Shard
 from forge.weights.channel import ChannelSpec
 from forge.weights.manifest import Manifest
@@ -35,7 +36,7 @@ class End(ForgeActor):
     def __init__(self) -> None:
         self._memory = torch.randint(127, (TENSORS * TENSOR_BYTES,), dtype=torch.uint8)
         self._parts = self._memory.split(BUCKET_BYTES)
-        self._channel = ChannelSpec("torchstore").open()
+        self._channel = open_channel(ChannelSpec("torchstore"))
 
     @endpoint
     async def register(self) -> list[RDMABuffer]:
@@ -84,7 +85,7 @@ async def measure_hops() -> tuple[int, float, dict[str, float]]:
             for index, (name, spec) in enumerate(ROUTES.items()):
                 via = replace(spec, store_name=f"store{index}", folder=Path(folder))
                 (via.folder / via.store_name).mkdir()
-                volume = await provisioner.spawn("volume", seats=[Seat(provisioner.own_host)])
+                volume = await provisioner.spawn("volume", allocations=[HostAllocation(provisioner.own_host)])
                 await volume.introduce()
                 await start_store(via.store_name, volume.mesh)
                 for _ in range(1 + REPEATS):

@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from benchmarks import limits
 from benchmarks.shapes import MODELS
 from forge.config.model import ModelSpec
+from forge.models.loading import empty_model
+from forge.models.packing import MicroBatch
 from forge.training.flops import FlopCounter, matmul_rate
-from forge.training.loading import empty_model
-from forge.training.packing import MicroBatch
 
 GROUP_SIZE, LEARNING_RATE = 8, 1e-6
 _END = 2

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import settings
 
-from forge.controller.devices import usable_gpus
+from forge.cluster.hosts import usable_gpus
 from forge.observability import metrics
 from tests import stored_scan
 

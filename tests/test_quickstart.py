@@ -13,7 +13,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from forge.data.tasks import task_records
+from forge.data.sources import task_records
 from tests.run.command import Command
 
 pytestmark = pytest.mark.actors

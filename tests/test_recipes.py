@@ -11,10 +11,10 @@ import pytest
 from benchmarks.shapes import MODELS
 from forge.config.schema import ParallelismConfig
 from forge.observability import metrics
-from forge.observability.gate_syntax import parse_gate
+from forge.observability.gates import parse_gate
 from forge.rl.types import Batch
 from forge.run.algorithm import find_algorithm, load_any
-from forge.run.forecast import forecast
+from forge.run.plan_report import plan_report
 from forge.training.trainer import Trainer
 from tests import plain, tiny
 from tests.moe.test_replay import randomly_routed
@@ -34,7 +34,7 @@ def planned(folder, name, *overrides):
         (folder / key).mkdir()
         (folder / key / "config.json").write_text(json.dumps(shape_of(keys[key])))
         overrides += (f"{key}={folder / key}",)
-    return forecast(load_any(name, overrides), "h100-80gb")
+    return plan_report(load_any(name, overrides), "h100-80gb")
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -3,7 +3,7 @@
 from forge.observability import metrics
 from forge.rl.objective import PolicyObjective
 from forge.training import trainer
-from forge.training.shards import gathered
+from forge.training.parallel import gathered
 
 
 class Trainer(trainer.Trainer):

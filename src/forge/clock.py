@@ -1,4 +1,4 @@
-"""Time limits that count only the time in which this process runs.
+"""Waiting: for a condition, and with time limits that count only the time in which this process runs.
 
 A whole run may be paused, by SIGSTOP, a scheduler or a sleeping machine. The system's clocks go on meanwhile, and
 every plain time limit would then expire at once, although nothing is stuck.
@@ -6,20 +6,20 @@ every plain time limit would then expire at once, although nothing is stuck.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 
 NEVER_S = 180 * 24 * 3600
-"""For a library's own time limit, which would count a pause and cannot be turned off."""
+"""The value for a library's own time limit, which would count a pause and cannot be turned off."""
 
 _LONGEST_GAP_S = 1.0
 
 
 class Stopwatch:
-    """It must be read several times a second, as it takes a longer gap between two readings for a pause."""
+    """Counts the time that this process runs. Read it several times a second: it takes a longer gap for a pause."""
 
     def __init__(self, longest_gap_s: float = _LONGEST_GAP_S) -> None:
         self._longest_gap_s = longest_gap_s
@@ -36,7 +36,10 @@ class Stopwatch:
 
 @asynccontextmanager
 async def timeout(seconds: float) -> AsyncIterator[Stopwatch]:
-    """As `asyncio.timeout`. A pause uses up at most a second of it, and at most a fifth. It can be restarted."""
+    """A time limit like `asyncio.timeout`.
+
+    A pause uses up at most a second of it, and at most a fifth. It can be restarted.
+    """
     loop, gap_s = asyncio.get_running_loop(), min(seconds / 5, _LONGEST_GAP_S)
     stopwatch = Stopwatch(gap_s)
     timer: asyncio.TimerHandle
@@ -59,3 +62,18 @@ async def timeout(seconds: float) -> AsyncIterator[Stopwatch]:
 async def wait_for(work: Awaitable[T], seconds: float) -> T:
     async with timeout(seconds):
         return await work
+
+
+class Changes:
+    """Waits for a condition on shared state. Unlike `asyncio.Condition` it has no lock, so any function can notify."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._event.wait()

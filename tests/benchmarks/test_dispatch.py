@@ -14,8 +14,7 @@ from benchmarks import dispatch
 from benchmarks import dispatch_report as report
 from benchmarks.dispatch_timing import Timing
 from forge.errors import InputError, RunError
-from forge.moe.dispatcher import Layout
-from forge.moe.torch_dispatcher import TorchDispatcher
+from forge.moe.dispatcher import Layout, TorchDispatcher
 from forge.training.world import World
 
 SMALL = ["--tokens", "8", "--hidden", "128", "--experts", "4", "--top-k", "2"]

@@ -11,9 +11,9 @@ from forge.config import snapshot
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
 from forge.generation.engine import stop_token_ids
+from forge.models.loading import load_model
 from forge.rl import PolicyObjective
 from forge.run.inputs import take_snapshot
-from forge.training.loading import load_model
 from forge.training.trainer import Trainer
 from forge.training.world import World
 from tests import plain, tiny

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from forge.config import snapshot
-from forge.config.imports import load_callable
+from forge.config.user_code import load_callable
 from forge.errors import InputError
 from forge.run.inputs import InputDigests, take_snapshot
-from forge.workers.pool import WorkerLost, WorkerPool
+from forge.workers import WorkerLost, WorkerPool
 from tests import tiny
 
 REWARD = """

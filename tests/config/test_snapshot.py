@@ -63,8 +63,8 @@ PROJECTS = {
 }
 CALL = """
 import pickle, sys
-from forge.config import imports, snapshot
-print(snapshot.within(pickle.load(sys.stdin.buffer), lambda: imports.load_callable(sys.argv[1], "the reward")()))
+from forge.config import snapshot, user_code
+print(snapshot.within(pickle.load(sys.stdin.buffer), lambda: user_code.load_callable(sys.argv[1], "the reward")()))
 """
 
 
@@ -174,11 +174,11 @@ def test_the_running_program_is_no_part_of_a_reward_that_imports_multiprocessing
     listing = (
         "from pathlib import Path\n"
         "import sys\n"
-        "from forge.config import imports, user_modules\n"
+        "from forge.config import user_code\n"
         "for name in [name for name in sys.modules if name.startswith(('multiprocessing', '__mp_main__'))]:\n"
         "    del sys.modules[name]\n"
-        "imports.load_callable('reward.py:f', 'the reward')\n"
-        "print(*user_modules.read_user_modules([Path('reward.py').resolve()], []))"
+        "user_code.load_callable('reward.py:f', 'the reward')\n"
+        "print(*user_code.read_user_modules([Path('reward.py').resolve()], []))"
     )
     write({"reward.py": "import multiprocessing\ndef f(): return 1", "program.py": listing})
     assert subprocess.check_output([sys.executable, "program.py"], text=True).split() == [f"{Path.cwd()}/reward.py"]

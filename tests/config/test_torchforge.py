@@ -7,7 +7,7 @@ import yaml
 from forge.config.loading import load_config, to_yaml
 from forge.config.schema import TrainingConfig
 from forge.errors import InputError
-from forge.rewards.loading import configured_rewards, load_reward
+from forge.rewards.functions import configured_rewards, load_reward
 from forge.training.optimizer import learning_rate
 
 FILE = yaml.safe_load("""

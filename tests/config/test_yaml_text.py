@@ -1,7 +1,6 @@
 import pytest
 
-from forge.config.loading import load_config
-from forge.config.yaml_text import MAX_CONFIG_BYTES
+from forge.config.loading import MAX_CONFIG_BYTES, load_config
 from forge.errors import InputError
 from forge.run.algorithm import load_any
 

@@ -10,9 +10,8 @@ import pytest
 from monarch.actor import ActorError
 
 from forge import Provisioner
-from forge.controller.devices import Gpu, cores_near
-from forge.controller.hosts import Host, Seat
-from forge.controller.provisioner import seats_in_use
+from forge.cluster.hosts import Gpu, Host, HostAllocation, cores_near
+from forge.controller.provisioner import allocations_in_use
 from forge.controller.replica import ReplicaFailure
 from forge.controller.restarts import Restarts
 from forge.errors import InputError
@@ -143,7 +142,9 @@ def test_bad_input_at_a_restart_is_the_failure_and_is_not_tried_again(tmp_path):
 def test_whoever_first_meets_a_failed_spawn_finds_a_failed_replica():
     async def main():
         async with Provisioner() as provisioner:
-            await provisioner.spawn("judge", seats=[Seat(replace(provisioner.own_host, python="/no/python"))])
+            await provisioner.spawn(
+                "judge", allocations=[HostAllocation(replace(provisioner.own_host, python="/no/python"))]
+            )
             await provisioner.collect_metrics()
             while not (failure := await provisioner.find_failure()):
                 pass
@@ -200,8 +201,8 @@ def test_each_rank_is_bound_to_the_cores_near_its_gpu(tmp_path):
 
     async def body(provisioner):
         gpus = (Gpu("0", "", 0, (cores[-1], 9999)), Gpu("1", "", 0, (cores[0],)), Gpu("2", "", 0))
-        seat = Seat(replace(provisioner.own_host, gpus=gpus), ("0", "1", "2"))
-        store = await Store.options(procs=3, seats=[[seat]]).as_actor()
+        allocation = HostAllocation(replace(provisioner.own_host, gpus=gpus), ("0", "1", "2"))
+        store = await Store.options(procs=3, allocations=[[allocation]]).as_actor()
         assert [bound for _, bound in (await store.surroundings.call()).values()] == [cores[-1:], cores[:1], cores]
 
     provisioned(body)
@@ -222,10 +223,12 @@ def test_one_pool_has_the_gpus_of_every_replica_whoever_placed_it():
         async with Provisioner() as provisioner:  # As a run has its own.
             provisioner.own_host = here
             roles = place(tiny.config(), here).roles
-            provisioner.reserve(seat for role in roles.values() for seat in role.all_seats)
+            provisioner.reserve(allocation for role in roles.values() for allocation in role.all_allocations)
             restarts = Restarts(tell=lambda event: failed.set())
             own, trainer, policy = await asyncio.gather(
-                start(), start(seats=roles["trainer"].seats, restarts=restarts), start(seats=roles["policy"].seats)
+                start(),
+                start(allocations=roles["trainer"].allocations, restarts=restarts),
+                start(allocations=roles["policy"].allocations),
             )
             assert await gpus(early, trainer, policy, own) == ["0", "1", "2", "3"]
 
@@ -235,7 +238,7 @@ def test_one_pool_has_the_gpus_of_every_replica_whoever_placed_it():
             assert await gpus(*await asyncio.gather(start(), start()), trainer) == ["2", "3", "1"]
         with pytest.raises(ReplicaFailure):
             await Judge.options(with_gpus=True).as_service("broken")
-        assert seats_in_use() == [Seat(here, ("0",))]
+        assert allocations_in_use() == [HostAllocation(here, ("0",))]
 
     failed = asyncio.Event()
     provisioned(body)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from forge.data.chat_format import ChatFormat
-from forge.environments.protocol import ToolCall
+from forge.environments import ToolCall
 from tests import tiny
 from tests.data.formats import CHANNELS, CHATML, NO_END, OPENS_THINK, byte_tokenizer
 

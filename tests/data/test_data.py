@@ -7,9 +7,9 @@ from forge.config.schema import DatasetConfig
 from forge.data.chat_format import ChatFormat
 from forge.data.prompts import PromptSet
 from forge.data.rows import Row, read_rows
-from forge.data.tasks import task_records
+from forge.data.sources import task_records
 from forge.data.tokenizer import encode_prompt, load_tokenizer
-from forge.environments.calculator import calculator
+from forge.environments import calculator
 from forge.errors import InputError
 from forge.observability import metrics
 from tests import tiny

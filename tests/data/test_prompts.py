@@ -14,8 +14,7 @@ from forge.config.schema import Config
 from forge.data import lengths, prompts, rows
 from forge.data.columns import PARTS_OF_A_PROMPT
 from forge.data.conversations import read_conversations
-from forge.data.order import permuted
-from forge.data.prompts import PromptSet, read_held_out
+from forge.data.prompts import PromptSet, permuted, read_held_out
 from forge.data.rows import Row, read_rows
 from forge.data.tokenizer import encode_prompt
 from forge.errors import InputError

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forge.config.schema import DatasetConfig
-from forge.data import text
+from forge.data import text_files as text
 from forge.data.records import MAX_DEPTH, MAX_ROW_SIZE
 from forge.data.rows import read_rows
 from forge.errors import InputError

@@ -9,8 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from forge.cli import main
 from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
 from forge.data.rows import Row
-from forge.data.tokenizer import encode_prompt
-from forge.data.turns import Tools
+from forge.data.tokenizer import Tools, encode_prompt
 from forge.errors import InputError
 from tests import tiny
 from tests.data.chats import chat, rows_of

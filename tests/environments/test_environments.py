@@ -5,13 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forge.config.schema import EnvironmentConfig
-from forge.data.turns import describe_tools
-from forge.environments.calculator import calculator
-from forge.environments.loading import UserCode
-from forge.environments.protocol import Reply, ToolCall
-from forge.environments.responder import Dialogue, Responder
+from forge.data.tokenizer import describe_tools
+from forge.environments import Reply, ToolCall, UserCode, calculator
 from forge.errors import InputError, RunError
 from forge.observability import metrics
+from forge.rollouts.responder import Dialogue, Responder
 from tests import tiny
 from tests.environments import samples
 

@@ -7,7 +7,7 @@ import torch
 
 from forge.config.schema import PolicyConfig
 from forge.generation.spec import EngineSpec
-from forge.training.loading import weights_of
+from forge.models.loading import weights_of
 from forge.weights.buckets import Shard
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny

@@ -10,7 +10,7 @@ from forge.generation.engine import Request
 from tests import plain, tiny
 from tests.generation.serving import Serving, assert_drawn_from, versions_of
 from tests.generation.test_engine_contract import LONG_PROMPT, PROMPT, VLLM
-from tests.training.test_lora import LORA, adapted
+from tests.models.test_lora import LORA, adapted
 from tests.training.test_trainer import ALONE
 
 CASES = [

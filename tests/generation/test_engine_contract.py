@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from forge.errors import InputError
-from forge.generation import torch_engine
+from forge.generation.embedded import engine as torch_engine
 from forge.generation.engine import Request
-from forge.training.loading import weights_of
-from forge.weights.blocks import place
+from forge.models.loading import weights_of
+from forge.weights.buckets import place
 from tests import plain, tiny
 from tests.generation.serving import ON_GPU, TOLERANCE, Serving, assert_drawn_from, logprobs_of, versions_of
 

@@ -6,14 +6,14 @@ import psutil
 import pytest
 
 from forge.errors import BrokenReplica
-from forge.generation import torch_engine
+from forge.generation.embedded import engine
 from forge.generation.engine import Request
-from forge.training.loading import weights_of
+from forge.models.loading import weights_of
 from tests.generation.serving import Serving, assert_drawn_from, versions_of
 
 
 def test_a_request_that_arrives_during_a_load_is_served_by_the_new_weights(model_folder, monkeypatch):
-    request, answers, place = Request((1, 9, 20), 2, 5), [], torch_engine.place
+    request, answers, place = Request((1, 9, 20), 2, 5), [], engine.place
 
     async def running_loop():
         return asyncio.get_running_loop()
@@ -29,7 +29,7 @@ def test_a_request_that_arrives_during_a_load_is_served_by_the_new_weights(model
     with Serving("torch", model_folder()) as serving:
         serving.serve()
         loop = serving.run(running_loop())
-        monkeypatch.setattr(torch_engine, "place", ask_and_place)
+        monkeypatch.setattr(engine, "place", ask_and_place)
         model = serving.serve(seed=1)
         episodes = serving.run(asyncio.wait_for(answers[0], 60))
     assert_drawn_from(model, request, episodes)
@@ -43,11 +43,11 @@ def test_a_core_that_dies_during_a_load_fails_the_load_and_the_requests(model_fo
         (core,) = (
             psutil.Process(own.pid) for own in serving.engine._llm.engine_core.resources.engine_manager.processes
         )
-        family = [core, *core.children(recursive=True)]
+        process_tree = [core, *core.children(recursive=True)]
         core.suspend()
         calls = [asyncio.ensure_future(serving.send(weights_of(model))), serving.engine.generate(Request((1,), 1, 2))]
         await asyncio.sleep(1)
-        for process in family:
+        for process in process_tree:
             process.kill()
         return await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30)
 

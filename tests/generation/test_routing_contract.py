@@ -8,7 +8,7 @@ import torch
 
 from forge.errors import RunError
 from forge.generation.engine import Request
-from forge.generation.vllm_routing import with_routing
+from forge.generation.vllm.routing import with_routing
 from forge.rl.types import Completion
 from tests import tiny
 from tests.generation.serving import ON_GPU, Serving

@@ -9,10 +9,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from forge.generation.decode_kernel import attend_to_slots
-from forge.moe.kernels import barrier, layout, rows, swiglu
-from forge.training.attention import Layer
-from forge.training.logprob_kernel import logprobs_and_entropy
+from forge.generation.embedded.decode_kernel import attend_to_slots
+from forge.models.attention import Layer
+from forge.models.logprob_kernel import logprobs_and_entropy
+from forge.moe.kernels import barrier, rows, swiglu
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -37,7 +37,7 @@ triton.JITFunction.run = compile_only
 
 tokens, weights = torch.zeros(33, 7168, dtype=torch.bfloat16), torch.zeros(33, 8)
 shifts = torch.zeros(8, dtype=torch.long)
-positions, by_row, _ = layout.sort_by_expert(weights.long(), weights, range(256, 512))
+positions, by_row, _ = rows.sort_by_expert(weights.long(), weights, range(256, 512))
 rows.spread(tokens, positions, tokens, shifts)
 rows.spread_fp8(*rows.quantize(tokens), positions, tokens)
 rows.gather(tokens, positions, tokens, by_row)

@@ -15,7 +15,7 @@ def skip_without_the_library(name, ranks):
         pytest.skip("DeepEP has no kernels for one rank")
 
 
-def let_ranks_share_a_card():
-    """DeepEP asks for NVLink between each pair of ranks, and a card has none to itself. Its kernels need only IPC."""
+def let_ranks_share_a_gpu():
+    """DeepEP asks for NVLink between each pair of ranks, and a GPU has none to itself. Its kernels need only IPC."""
     if dist.get_world_size() > torch.cuda.device_count():
         import_module("deep_ep.buffer").check_nvlink_connections = lambda *_: None

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forge.moe.dispatcher import Layout
-from forge.moe.experts import MATMULS, Experts
+from forge.moe.layers import MATMULS, Experts
 
 INNER = 8
 

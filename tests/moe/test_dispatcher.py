@@ -14,7 +14,7 @@ from forge.moe import kernels
 from forge.moe.choice import _trial, build_dispatcher
 from forge.moe.exchange import PeerTimeoutError
 from forge.moe.fused import FusedDispatcher
-from tests.moe.library import let_ranks_share_a_card, skip_without_the_library
+from tests.moe.library import let_ranks_share_a_gpu, skip_without_the_library
 from tests.moe.routing import Case, cases, check_layer, drawn
 from tests.ranks import on_ranks
 
@@ -29,7 +29,7 @@ def build(name, layout):
     if name.startswith("hosts_of_"):
         return FusedDispatcher(layout, ranks_per_host=int(name[-1]))
     if name.startswith("deepep"):
-        let_ranks_share_a_card()
+        let_ranks_share_a_gpu()
     return build_dispatcher(name.removesuffix("+low_latency"), layout, low_latency=name.endswith("+low_latency"))
 
 

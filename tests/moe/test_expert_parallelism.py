@@ -8,20 +8,19 @@ from apps.grpo.main import ALGORITHM
 from forge.config.model import ModelSpec, find_model
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
+from forge.models.loading import give_weights, load_hf_config, weights_of
 from forge.moe import kernels
 from forge.moe.layers import loading_own_experts
 from forge.observability import metrics
 from forge.rl.types import Batch
 from forge.run.preflight import preflight
-from forge.training.loading import load_hf_config, weights_of
+from forge.training.parallel import local
 from forge.training.reference import Reference
-from forge.training.shards import local
-from forge.training.starting_weights import give_weights
 from forge.weights.buckets import Reader
 from forge.weights.manifest import Manifest
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
-from tests.moe.library import let_ranks_share_a_card, skip_without_the_library
+from tests.moe.library import let_ranks_share_a_gpu, skip_without_the_library
 from tests.ranks import on_ranks
 from tests.trainers import Trainer
 from tests.training.test_trainer import ALONE, SETTINGS, every_case, expected_gradients, gradients
@@ -126,7 +125,7 @@ def test_random_weights_do_not_depend_on_the_split(model_folder):
 
 def in_bfloat16(world, folder, groups, dispatcher):
     if dispatcher == "deepep":
-        let_ranks_share_a_card()
+        let_ranks_share_a_gpu()
     split = (f"trainer.parallelism.ep={world.size}", f"trainer.backend.dispatcher={dispatcher}")
     actual = gradients(world, folder, groups, *split, dtype="bfloat16")
     # On a GPU, `auto` would hide a fault of the kernels by leaving them.

@@ -10,14 +10,13 @@ import torch.distributed as dist
 
 from forge.config.schema import BackendConfig
 from forge.errors import InputError, RunError
-from forge.moe import fused, peers
+from forge.moe import fused
 from forge.moe.choice import fused_if_it_matches
+from forge.moe.dispatcher import TorchDispatcher
 from forge.moe.fused import FusedDispatcher
-from forge.moe.kernels.layout import sort_by_expert
-from forge.moe.kernels.rows import gather, quantize, spread
+from forge.moe.kernels.rows import gather, quantize, sort_by_expert, spread
 from forge.moe.kernels.swiglu import WeightedSwiglu
 from forge.moe.layers import Dispatchers
-from forge.moe.torch_dispatcher import TorchDispatcher
 from forge.observability import metrics
 from tests.moe.routing import Case, check_layer
 from tests.moe.test_dispatcher import DEVICE, KERNEL_MARKS, ON_GPU
@@ -102,7 +101,7 @@ def test_a_token_crosses_once_to_a_host_and_once_to_a_rank_with_exact_gradients_
 
 
 def outgrow_the_buffers(world):
-    peers._BLOCK_BYTES = 4096  # Rounding up would hide the overflow.
+    fused._BLOCK_BYTES = 4096  # Rounding up would hide the overflow.
     layout = Case((1, 1), hidden=256).layout(dist.group.WORLD, world.device, timeout_s=120)
     dispatcher, tokens = FusedDispatcher(layout), torch.randn(2, 256, device=world.device, requires_grad=True)
     work = dispatcher.dispatch(tokens, torch.tensor([[0, 3]] * 2, device=world.device), tokens[:, :2].detach())

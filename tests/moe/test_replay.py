@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from apps.grpo.main import ALGORITHM
 from forge.errors import InputError, RunError
+from forge.models.packing import pack
 from forge.moe.replay import RouterReplay
 from forge.observability import metrics
 from forge.rl.types import compact_experts
 from forge.run.preflight import preflight
-from forge.training.packing import pack
 from tests import plain, tiny
 from tests.ranks import on_ranks
 from tests.trainers import Trainer

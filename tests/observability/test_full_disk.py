@@ -7,8 +7,7 @@ import resource
 import pytest
 
 from forge.observability.sinks import JsonLinesSink
-from forge.rewards.calling import Problem, Response
-from forge.rewards.loading import parse_rewards
+from forge.rewards.functions import Problem, Response, parse_rewards
 from forge.rewards.pool import RewardPool
 
 

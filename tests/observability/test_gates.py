@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from forge.cli import main
 from forge.errors import InputError
-from forge.observability.gate_syntax import parse_gate
-from forge.observability.gates import judge
+from forge.observability.gates import judge, parse_gate
 from tests.observability.runs import REWARD, write_run
 
 ROWS = [

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from forge.cli import main
+from forge.observability import report as page
 from forge.observability.console import Console
-from forge.observability.report import curves, groups, page, write_at_exit
+from forge.observability.report import sampling, write_at_exit
 from tests.observability.runs import REWARD, episode, reported, write_lines, write_run
 
 
@@ -43,7 +44,7 @@ def test_a_live_run_is_read_as_far_as_it_is_whole(tmp_path):
 
 
 def test_a_long_run_is_sampled_without_being_read_and_keeps_its_evaluations(tmp_path, monkeypatch):
-    monkeypatch.setattr(curves, "MAX_STEPS", 100)
+    monkeypatch.setattr(sampling, "MAX_CURVE_STEPS", 100)
     evaluated, padding = (0, 33_333, 99_999), json.dumps({f"metric/{n}": 0.5 for n in range(50)})[1:]
     with (tmp_path / "metrics.jsonl").open("w") as file:
         for step in range(100_001):
@@ -54,7 +55,7 @@ def test_a_long_run_is_sampled_without_being_read_and_keeps_its_evaluations(tmp_
     write_lines(tmp_path / "rollouts/step_000001.jsonl", huge)
     for step in range(2, 1001):
         os.link(tmp_path / "rollouts/step_000001.jsonl", tmp_path / f"rollouts/step_{step:06}.jsonl")
-    monkeypatch.setitem(groups.MAX_STEPS, "rollouts", 3)
+    monkeypatch.setitem(sampling.MAX_GROUP_STEPS, "rollouts", 3)
 
     before = psutil.Process().io_counters().read_chars
     report = report_of(tmp_path)

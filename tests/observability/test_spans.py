@@ -4,9 +4,9 @@ import time
 import pytest
 
 from forge import Tracer
-from forge.observability import metrics, spans
+from forge.observability import metrics, tracer
 from forge.observability.report.timeline import MAX_SPANS, read_timeline
-from forge.observability.spans import SpanLog, record_span
+from forge.observability.tracer import SpanLog, record_span
 from tests.observability.runs import LAUNCHED, ROLLOUTS, TRAINING, step_spans, write_lines
 
 
@@ -48,7 +48,7 @@ def test_many_calls_and_many_steps_take_bounded_room(tmp_path, monkeypatch):
     log.flush()
     assert [end - start for _, _, start, end in logged(tmp_path)] == pytest.approx([4999.5, 0.5], abs=1e-3)
 
-    monkeypatch.setattr(spans, "MAX_FILE_BYTES", 2000)
+    monkeypatch.setattr(tracer, "MAX_SPAN_FILE_BYTES", 2000)
     for step in range(1, 201):
         with metrics.metric_scope(step):
             record_span("call", step, step + 1)

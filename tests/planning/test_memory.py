@@ -6,11 +6,11 @@ import torch.distributed as dist
 from benchmarks import plan_memory
 from benchmarks.fake_gpu import counting, fake_world
 from forge.config.model import ModelSpec
-from forge.planning import activations
+from forge.models import causal_lm
+from forge.planning import memory
 from forge.planning.memory import Compute, checkpoint_bytes, reference_memory, trainer_memory
 from forge.planning.shape import read_shape
 from forge.rl import PolicyObjective
-from forge.training import causal_lm
 from forge.training.reference import Reference
 from forge.training.trainer import Trainer
 from tests.ranks import on_ranks
@@ -114,4 +114,4 @@ def on_a_gpu(_, name):
 
 
 def test_the_plan_has_the_trainers_chunk_of_logits():
-    assert activations.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS
+    assert memory.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS

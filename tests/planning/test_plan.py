@@ -8,8 +8,7 @@ import pytest
 from apps.grpo.main import ALGORITHM
 from benchmarks.shapes import MODELS
 from forge.cli import main
-from forge.controller.devices import Gpu
-from forge.controller.hosts import Host
+from forge.cluster.hosts import Gpu, Host
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.planning.placement import place
@@ -225,7 +224,7 @@ def test_a_run_makes_the_checks_before_it_waits_in_a_queue(model_folder, monkeyp
 
 def test_running_out_of_memory_is_explained_in_the_plans_terms():
     tuning = fit(*on_a_gpu("Qwen3-0.6B"))
-    run = tuning.config, "Qwen3-0.6B", tuning.seating
+    run = tuning.config, "Qwen3-0.6B", tuning.assignment
     text = explain_out_of_memory("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", *run)
     assert "trainer: activations" in text and ["trainer.activation_checkpointing=true"] in suggestions(text)
     assert explain_out_of_memory("KeyError: 'x'", *run) == ""

@@ -7,10 +7,9 @@ from benchmarks.shapes import MODELS
 from forge.config.model import ModelSpec
 from forge.config.schema import LoraConfig
 from forge.errors import InputError
-from forge.planning.families import FAMILIES, built_parameters, listed_parameters
-from forge.planning.shape import listed_shape, read_shape
-from forge.training import lora
-from forge.training.loading import empty_model
+from forge.models import lora
+from forge.models.loading import empty_model
+from forge.planning.shape import FAMILIES, built_parameters, listed_parameters, listed_shape, read_shape
 from tests import tiny
 
 # As transformers counts them on the meta device, from each model's published config.json.

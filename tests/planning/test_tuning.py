@@ -3,8 +3,7 @@ import json
 import pytest
 
 from benchmarks.shapes import MODELS
-from forge.controller.devices import Gpu
-from forge.controller.hosts import Host
+from forge.cluster.hosts import Gpu, Host
 from forge.planning.placement import place
 from forge.planning.shape import read_shape
 from forge.planning.tuning import Tuner
@@ -20,15 +19,15 @@ def tuned(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
         config = tiny.config(*WORK, *overrides)
         cards = tuple(Gpu(str(n), "card", int(gib * GIB), free=free and free * GIB) for n in range(gpus))
-        seating = place(config, Host("here", host.pop("cores", 16), cards, **host))
-        return Tuner(config, read_shape(str(tmp_path)), seating).tune()
+        assignment = place(config, Host("here", host.pop("cores", 16), cards, **host))
+        return Tuner(config, read_shape(str(tmp_path)), assignment).tune()
 
     return tune
 
 
 def test_on_80_gb_two_groups_go_in_a_pass_and_the_cache_holds_a_step(tuned):
     tuning = tuned()
-    trainer, engine = tuning.config.trainer, tuning.seating.engine
+    trainer, engine = tuning.config.trainer, tuning.assignment.engine
     assert (trainer.compile, trainer.max_tokens_per_microbatch, trainer.activation_checkpointing) == (True, 8704, False)
     assert engine.compiled and engine.separate_worker and engine.cache_tokens > 16 * (256 + 8 * 512)
     assert tuning.config.reference.groups_per_call == 16 and "auto" not in str(vars(trainer.offload))
@@ -42,7 +41,7 @@ def test_with_less_memory_the_settings_only_get_more_frugal_and_all_fit(tuned, r
     budgets = [tuning.config.trainer.max_tokens_per_microbatch for tuning in tunings]
     recomputed = [tuning.config.trainer.recomputed_blocks(28, 256 + response) for tuning in tunings]
     assert budgets == sorted(budgets, reverse=True) and recomputed == sorted(recomputed)
-    assert all(tuning.seating.engine.cache_tokens > 256 + response for tuning in tunings)
+    assert all(tuning.assignment.engine.cache_tokens > 256 + response for tuning in tunings)
 
 
 def test_only_some_blocks_are_recomputed_and_only_where_they_must_be(tuned):
@@ -73,7 +72,7 @@ def test_moments_are_rounded_and_then_offloaded_only_where_nothing_else_fits(tun
 )
 def test_compiling_is_left_out_with_the_reason(tuned, overrides, host, why):
     tuning = tuned(*overrides, **host)
-    assert tuning.config.trainer.compile is False and why in tuning.seating.reasons["trainer.compile"]
+    assert tuning.config.trainer.compile is False and why in tuning.assignment.reasons["trainer.compile"]
 
 
 @pytest.mark.parametrize(
@@ -92,12 +91,12 @@ def test_compiling_is_left_out_with_the_reason(tuned, overrides, host, why):
 def test_the_policy_pauses_only_where_it_and_the_trainer_each_fill_the_same_gpu(tuned, overrides, host, why):
     tuning = tuned(*overrides, **host)
     assert tuning.config.policy.pause_for_training is (why == "true")
-    assert tuning.seating.reasons["policy.pause_for_training"].startswith(why)
+    assert tuning.assignment.reasons["policy.pause_for_training"].startswith(why)
 
 
 def test_vllm_is_compiled_with_lora_only_when_the_user_asks(tuned):
     chosen, asked = tuned("trainer.lora.rank=8"), tuned("trainer.lora.rank=8", "trainer.compile=true")
-    assert chosen.config.trainer.compile and not chosen.seating.engine.compiled and asked.seating.engine.compiled
+    assert chosen.config.trainer.compile and not chosen.assignment.engine.compiled and asked.assignment.engine.compiled
 
 
 def test_ranks_save_collectives_where_there_is_room(tuned):
@@ -120,6 +119,6 @@ def test_every_value_that_the_user_gives_wins(tuned):
         "reference.groups_per_call": "2",
     }
     engine_args = "policy.engine_args={distributed_executor_backend: uni, gpu_memory_utilization: 0.25}"
-    seating = tuned(*map("=".join, given.items()), engine_args, gib=80).seating
-    assert {key: seating.reasons[key] for key in given} == {key: f"{v}, as configured" for key, v in given.items()}
-    assert (seating.engine.cache_bytes, seating.engine.separate_worker) == (20 * GIB, False)
+    assignment = tuned(*map("=".join, given.items()), engine_args, gib=80).assignment
+    assert {key: assignment.reasons[key] for key in given} == {key: f"{v}, as configured" for key, v in given.items()}
+    assert (assignment.engine.cache_bytes, assignment.engine.separate_worker) == (20 * GIB, False)

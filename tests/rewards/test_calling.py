@@ -4,8 +4,7 @@ import pytest
 
 from forge.errors import InputError
 from forge.observability import metrics
-from forge.rewards.calling import Problem, Response, RewardFunction, TrainerState
-from forge.rewards.loading import RewardSpec
+from forge.rewards.functions import Problem, Response, RewardFunction, RewardSpec, TrainerState
 
 CHAT = [{"role": "user", "content": "p"}]
 TURNS = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "4"}, {"role": "assistant", "content": "b"}]

@@ -4,14 +4,13 @@ from pathlib import Path
 import pytest
 
 from forge.config.schema import Config
-from forge.data.tasks import task_records
+from forge.data.sources import task_records
 from forge.errors import InputError, RunError
 from forge.observability import metrics
 from forge.rewards import exact_match_reward, last_word_reward, thinking_reward
 from forge.rewards.builtin import torchforge_math_reward
-from forge.rewards.calling import Problem, Response, RewardFunction
+from forge.rewards.functions import Problem, Response, RewardFunction, configured_rewards, parse_rewards
 from forge.rewards.grader import Grader
-from forge.rewards.loading import configured_rewards, parse_rewards
 from forge.rewards.pool import RewardPool
 from tests.processes import alive, wait_until
 

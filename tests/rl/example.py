@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
+from forge.models.device import to_device
+from forge.models.packing import shard_batch
 from forge.rl.objective import ModelOutput, PolicyObjective
 from forge.rl.types import Batch, Group
-from forge.training.packing import shard_batch
-from forge.training.transfers import to_device
 from tests import tiny
 
 MAX_LENGTH = 4

@@ -98,7 +98,9 @@ def test_calls_in_lockstep_go_in_the_same_rounds_whatever_the_delays(seed):
         batcher.leave(Slot(1, index))
 
     async def main():
-        policy = SimpleNamespace(crew=SimpleNamespace(serving=[0]), generate_together=SimpleNamespace(route=generate))
+        policy = SimpleNamespace(
+            replica_set=SimpleNamespace(serving=[0]), generate_together=SimpleNamespace(route=generate)
+        )
         batcher = LockstepBatcher(policy)
         for step in ([1, 3, 2, 3], [1, 1, 1, 1], [1, 1, 2, 1]):
             batcher.active.update(Slot(1, index) for index in range(4))

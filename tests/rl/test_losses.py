@@ -6,7 +6,7 @@ import pytest
 
 from apps.grpo.main import ALGORITHM
 from forge.config.keys import validate
-from forge.config.source_check import check_function
+from forge.config.user_code import check_function
 from forge.errors import InputError
 from forge.run.preflight import preflight
 from forge.run.resume import forbidden_changes

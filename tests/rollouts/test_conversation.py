@@ -10,12 +10,11 @@ import torch
 from forge.actors.reward import EnvironmentActor
 from forge.config.schema import EnvironmentConfig
 from forge.data.rows import Row
-from forge.data.tokenizer import encode_prompt
-from forge.data.turns import describe_tools
+from forge.data.tokenizer import describe_tools, encode_prompt
+from forge.models.loading import weights_of
 from forge.observability import metrics
 from forge.rl import Batch, Completion, Episode, Group, PolicyObjective, Prompt, Slot
 from forge.rollouts.turns import MultiTurn
-from forge.training.loading import weights_of
 from forge.training.trainer import Trainer
 from tests import plain, tiny
 from tests.data.formats import CHANNELS, CHATML, OPENS_THINK, byte_tokenizer

@@ -40,7 +40,9 @@ def test_a_round_in_lockstep_is_one_call_in_slot_order_once_every_active_slot_is
         return answers
 
     async def main():
-        policy = SimpleNamespace(generate_together=SimpleNamespace(route=generate), crew=SimpleNamespace(serving=[0]))
+        policy = SimpleNamespace(
+            generate_together=SimpleNamespace(route=generate), replica_set=SimpleNamespace(serving=[0])
+        )
         batcher = LockstepBatcher(policy)
         batcher.active |= {Slot(1, index) for index in range(3)}
         given_up = asyncio.ensure_future(batcher.join(Slot(1, 0), "cancelled"))

@@ -9,7 +9,7 @@ import yaml
 
 from apps.grpo.main import ALGORITHM
 from forge.errors import InputError
-from forge.run.forecast import forecast
+from forge.run.plan_report import plan_report
 from forge.run.preflight import preflight
 from tests import plain, tiny
 from tests.run.command import SAMPLE_REWARDS, Command
@@ -44,7 +44,7 @@ def test_the_plan_refuses_a_held_out_prompt_that_the_run_would(model_folder, tmp
     data = rows(tmp_path / "data.jsonl", 3, 1030)
     config = tiny.config(f"model={model_folder()}", f"dataset.path={data}", f"eval.path={data}", "max_res_tokens=auto")
     with pytest.raises(InputError, match=r"data.jsonl:2: the held-out prompt has 1034 tokens"):
-        forecast(config)
+        plan_report(config)
 
 
 def test_a_reference_to_a_length_that_is_not_settled_yet_is_refused():

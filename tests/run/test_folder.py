@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from forge.config import data_version
+from forge.config import input_files
 from forge.config.keys import keys_with
 from forge.config.loading import load_config
 from forge.config.schema import Config
@@ -264,7 +264,7 @@ def test_a_change_of_what_datasets_saved_is_refused(form):
 
 
 def test_a_stream_too_large_to_read_is_known_by_its_size_and_time(monkeypatch):
-    monkeypatch.setattr(data_version, "MAX_HASHED_STREAM_BYTES", 4)
+    monkeypatch.setattr(input_files, "MAX_HASHED_STREAM_BYTES", 4)
     earlier_run("dataset.streaming=true")
     claim("dataset.streaming=true")
     os.utime("data.jsonl", (1, 1))

@@ -1,4 +1,4 @@
-"""Scaling with light actors in the policy's place. tests/hosts scales a whole run."""
+"""Scaling with light actors in the policy's place. tests/cluster scales a whole run."""
 
 import asyncio
 import json
@@ -12,25 +12,25 @@ import pytest
 
 from forge import Provisioner
 from forge.cli import main
-from forge.controller.hosts import Seat
-from forge.controller.provisioner import seats_in_use
+from forge.cluster.hosts import HostAllocation
+from forge.controller.provisioner import allocations_in_use
 from forge.controller.restarts import Restarts
 from forge.errors import InputError, RunError
 from forge.observability import metrics
 from forge.planning import placement
-from forge.run import mailbox
+from forge.run import control_channel
 from forge.run.scaling import Scaler
 from tests import tiny
 from tests.controller.actors import Judge
+from tests.planning.test_placement import host, place
 from tests.processes import alive
-from tests.run.test_planning import host, place
 
 
 def more(placed, wanted, hosts=None, per_host=None):
-    own = placed.roles["policy"].all_seats
-    in_use = [seat for role in placed.roles.values() for seat in role.all_seats]
-    seats = placement.more_policy_seats(placed, hosts or [own[0].host], own, in_use, per_host, wanted)
-    return [f"{seat.host.name}:{''.join(seat.gpu_ids)}" for seat in seats]
+    own = placed.roles["policy"].all_allocations
+    in_use = [allocation for role in placed.roles.values() for allocation in role.all_allocations]
+    allocations = placement.more_policy_allocations(placed, hosts or [own[0].host], own, in_use, per_host, wanted)
+    return [f"{allocation.host.name}:{''.join(allocation.gpu_ids)}" for allocation in allocations]
 
 
 def test_new_replicas_take_the_least_used_gpus_and_never_crowd_a_vllm_that_owns_its_own():
@@ -77,7 +77,7 @@ def test_the_command_says_when_the_target_is_bad_or_the_run_is_not_live(tmp_path
 
     # As `kill -9` leaves it.
     (tmp_path / "status.json").write_text('{"state": "running"}')
-    (folder := tmp_path / mailbox.FOLDER).mkdir()
+    (folder := tmp_path / control_channel.FOLDER).mkdir()
     (dead := subprocess.Popen(["true"])).wait()
     (folder / "pulse").write_text(json.dumps({"host": socket.gethostname(), "pid": dead.pid}))
     refused(1, "is not live: its controller does not answer")
@@ -90,7 +90,7 @@ def test_both_ends_refuse_anyone_but_the_owner(tmp_path):
         async def handle(request):
             return "done"
 
-        box, folder = mailbox.Mailbox(tmp_path), tmp_path / mailbox.FOLDER
+        box, folder = control_channel.ControlChannel(tmp_path), tmp_path / control_channel.FOLDER
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
         (folder / "1.request").write_text("{}"), (folder / "2.request").write_text("{}")
         os.chown(folder / "1.request", 4321, -1)
@@ -103,9 +103,9 @@ def test_both_ends_refuse_anyone_but_the_owner(tmp_path):
     theirs, own = asyncio.run(asyncio.wait_for(check(), 30))
     assert theirs["error"] == "the request is not from the run's owner" and own == {"result": "done"}
     (tmp_path / "status.json").touch()
-    os.chown(tmp_path / mailbox.FOLDER, 4321, -1)
+    os.chown(tmp_path / control_channel.FOLDER, 4321, -1)
     with pytest.raises(InputError, match="only the owner"):
-        mailbox.ask(tmp_path, {"policy": 2}, print)
+        control_channel.ask(tmp_path, {"policy": 2}, print)
 
 
 @pytest.mark.actors
@@ -114,7 +114,7 @@ def test_replicas_join_and_drain_with_no_call_made_twice_and_one_that_cannot_sta
     (tmp_path / "status.json").write_text("{}")
 
     def scale(number):
-        return asyncio.ensure_future(asyncio.to_thread(mailbox.ask, tmp_path, {"policy": number}, told.append))
+        return asyncio.ensure_future(asyncio.to_thread(control_channel.ask, tmp_path, {"policy": number}, told.append))
 
     async def prepare(replica):
         if replica.index == 2:
@@ -141,8 +141,8 @@ def test_replicas_join_and_drain_with_no_call_made_twice_and_one_that_cannot_sta
                 assert await scale(1) == "policy has 1 replica"
                 assert calls.done() and sorted(calls.result()) == sorted([first, second])
                 assert await judge.pid.fanout() == [first] and not alive(second)
-                assert judge.crew.seats == {0: [Seat(provisioner.own_host, ("0",))]}
-                assert sorted(seat.gpu_ids for seat in seats_in_use()) == [("0",), ("1",)]
+                assert judge.replica_set.allocations == {0: [HostAllocation(provisioner.own_host, ("0",))]}
+                assert sorted(allocation.gpu_ids for allocation in allocations_in_use()) == [("0",), ("1",)]
                 with pytest.raises(InputError, match="policy=0 must be"):
                     await scale(0)
                 assert not faults and not await provisioner.find_failure()

@@ -77,7 +77,7 @@ import time
 from dataclasses import replace
 from monarch.actor import HostMesh
 from apps.grpo import main
-from forge.controller.hosts import Host
+from forge.cluster.hosts import Host
 
 here, spawn_procs = Host.here(), HostMesh.spawn_procs
 Host.here = lambda: replace(here, python="/no/python")

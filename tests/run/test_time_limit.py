@@ -1,14 +1,14 @@
-"""When to stop and whether to requeue. tests/hosts/test_slurm.py has runs meet real limits."""
+"""When to stop and whether to requeue. tests/cluster/test_slurm.py has runs meet real limits."""
 
 import asyncio
 import time
 
 import pytest
 
+from forge.cluster.launchers import Deadline
+from forge.cluster.launchers.slurm_commands import own_deadline, own_job
 from forge.config.paths import following
 from forge.config.schema import SlurmConfig
-from forge.controller.launchers import Deadline
-from forge.controller.launchers.slurm_queue import own_deadline, own_job
 from forge.errors import RunError
 from forge.run.time_limit import TimeLimit
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from forge.controller.devices import usable_gpus
+from forge.cluster.hosts import usable_gpus
 from forge.rl.types import Group, Prompt
 from tests import plain, tiny
 from tests.observability.runs import reported

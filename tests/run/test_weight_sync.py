@@ -9,9 +9,9 @@ import pytest
 
 from forge import Provisioner
 from forge.actors.rdma_probe import probe_rdma
-from forge.controller.hosts import OPTIONAL_PACKAGES, Host, Seat, rdma_nics
+from forge.cluster.hosts import OPTIONAL_PACKAGES, Host, HostAllocation, rdma_nics
 from forge.errors import InputError, RunError
-from forge.planning.transport import choose_channel
+from forge.planning.placement import choose_channel
 from forge.run.weight_sync import WeightSync
 from forge.weights.channel import ChannelSpec
 from tests import tiny
@@ -34,7 +34,7 @@ def no_flags(monkeypatch):
 
 
 def choose(policy, *overrides):
-    return choose_channel(tiny.config(*overrides), [Seat(HOSTS["nic"])], [Seat(HOSTS[policy])])
+    return choose_channel(tiny.config(*overrides), [HostAllocation(HOSTS["nic"])], [HostAllocation(HOSTS[policy])])
 
 
 @pytest.mark.parametrize(

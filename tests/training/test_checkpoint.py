@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 
 from apps.sft.main import NegativeLogLikelihood
 from forge.cli import main
+from forge.config.input_files import ModelFiles
 from forge.config.model import weights_checksum
-from forge.config.model_files import ModelFiles
 from forge.errors import InputError
 from forge.generation.engine import stop_token_ids
 from forge.rl.types import Batch, Slot

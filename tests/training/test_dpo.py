@@ -8,10 +8,10 @@ from peft import PeftModel
 
 from apps.dpo.main import ALGORITHM
 from forge.config.loading import build, parse_override
+from forge.models import lora
 from forge.observability import metrics
-from forge.training import lora
+from forge.training.parallel import keep_own, shard_of
 from forge.training.reference import Reference
-from forge.training.shards import keep_own, shard_of
 from forge.training.world import World
 from tests import plain, tiny
 from tests.data.files import saved

@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forge.errors import InputError
+from forge.models.loading import weights_of
 from forge.observability import metrics
 from forge.rl.types import Batch
 from forge.training import checkpoint
-from forge.training.loading import weights_of
 from forge.training.reference import Reference
 from tests import plain, tiny
 from tests.ranks import on_ranks
@@ -158,7 +158,7 @@ def peak_while_loading(world, folders, deep):
     peaks = []
     for seed in (None, 0):
         with LiveBytes() as live, pytest.MonkeyPatch.context() as patch:
-            patch.setattr("forge.training.causal_lm.CausalLM.calibrate", lambda *_: None)
+            patch.setattr("forge.models.causal_lm.CausalLM.calibrate", lambda *_: None)
             Reference(tiny.config(), tiny.spec(deep, random_seed=seed), world)
         peaks.append(live.peak)
     return peaks

@@ -8,12 +8,12 @@ import torch
 
 from forge.config.loading import build, parse_override
 from forge.config.schema import LossConfig
+from forge.models import causal_lm
+from forge.models.packing import shard_batch
 from forge.observability import metrics
 from forge.rl.objective import PolicyObjective
 from forge.rl.types import Batch
-from forge.training import causal_lm
-from forge.training.packing import shard_batch
-from forge.training.shards import gathered
+from forge.training.parallel import gathered
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from forge.cli import main
 from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.errors import InputError
-from forge.training.loading import load_model
+from forge.models.loading import load_model
 from forge.training.merging import merge
 from tests import plain, tiny
 from tests.run.command import Command, tiny_config

@@ -9,8 +9,8 @@ from forge.errors import RunError
 from forge.observability import metrics
 from forge.rl.types import Batch
 from forge.training.optimizer import Optimizer, learning_rate
+from forge.training.parallel import gathered, local
 from forge.training.reference import Reference
-from forge.training.shards import gathered, local
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from forge.config.schema import TrainerConfig
+from forge.models.packing import pack, shard_batch
 from forge.rl.objective import Objective
 from forge.rl.types import Batch, Episode, Group, Sample
-from forge.training.packing import pack, shard_batch
 from forge.training.world import World
 from tests import plain, tiny
 from tests.ranks import on_ranks

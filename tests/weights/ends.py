@@ -5,7 +5,9 @@ import os
 import torch
 
 from forge import ForgeActor, endpoint
+from forge.weights import open_channel
 from forge.weights.buckets import Reader, Shard
+from forge.weights.remote import open_store
 from forge.weights.segments import Segment
 
 SHAPES = {"slow": (1001, 1024), "fast": (701, 300)}
@@ -22,7 +24,7 @@ class End(ForgeActor):
     @endpoint
     async def restart(self, spec):
         """Forget everything, as a new process would."""
-        self.channel = spec.open()
+        self.channel = open_channel(spec)
         self.channel._bucket_bytes = 1 << 20
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.reader, self.faults, self.served = Reader(SHAPES, self.device), [], None
@@ -56,7 +58,7 @@ class Sender(End):
     async def send_weights(self, via, publication, base):
         manifest = await self.channel.send(via, publication, base)
         if self.faults and os.environ["RANK"] == "0":
-            store, parcel = via.store(), manifest.buckets[0].parcel
+            store, parcel = open_store(via), manifest.buckets[0].parcel
             self.spoiled = Segment(manifest.buckets[0].nbytes, on_gpu=False)
             await store.get(parcel.key, 0, self.spoiled.ref, parcel.nbytes)
             await store.delete(parcel.key, 0)

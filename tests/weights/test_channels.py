@@ -9,8 +9,7 @@ import pytest
 from monarch.actor import ActorError
 
 from forge import Provisioner
-from forge.controller.devices import usable_gpus
-from forge.controller.hosts import Seat
+from forge.cluster.hosts import HostAllocation, usable_gpus
 from forge.errors import RunError
 from forge.run.weight_sync import WeightSync
 from forge.weights.channel import ChannelSpec
@@ -35,16 +34,16 @@ class Bench:
         self.run = runner.run
         self.provisioner = self.run(Provisioner().__aenter__())
         self.hosts = [replace(self.provisioner.own_host, name=name, rdma=False) for name in "aab"]
-        seats = [[Seat(host, tuple(gpu.id for gpu in host.gpus[:1]))] for host in self.hosts]
+        allocations = [[HostAllocation(host, tuple(gpu.id for gpu in host.gpus[:1]))] for host in self.hosts]
 
         async def start():
             return await asyncio.gather(
                 Sender.options(procs=2, with_gpus=bool(usable_gpus())).as_actor(),
-                Receiver.options(seats=seats).as_service(),
+                Receiver.options(allocations=allocations).as_service(),
             )
 
         self.trainer, self.policy = self.run(start())
-        self.replicas = sorted(self.policy.crew.serving, key=lambda replica: replica.index)
+        self.replicas = sorted(self.policy.replica_set.serving, key=lambda replica: replica.index)
 
     def open(self, spec, folder):
         self.warnings, own = [], [self.provisioner.own_host]
@@ -179,7 +178,7 @@ def test_a_new_store_is_given_the_served_version_again(bench):
     channel = bench.sync.channel
     if channel.one_volume or (channel.transport == "torchstore" and not channel.rdma):
         pytest.skip("one store of each kind is enough")
-    if volumes := bench.sync._volumes.seats.get(0):
+    if volumes := bench.sync._volumes.allocations.get(0):
         bench.run(bench.sync._volumes.shutdown())
         bench.run(bench.sync._volumes.add(0, volumes))
     else:

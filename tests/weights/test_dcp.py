@@ -6,8 +6,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from forge.errors import RunError
-from forge.weights.dcp import DcpStore
-from forge.weights.dcp_reader import TensorReader
+from forge.weights.dcp import DcpStore, TensorReader
 from forge.weights.manifest import WeightsError
 from forge.weights.segments import Segment
 

@@ -9,13 +9,11 @@ import psutil
 import pytest
 
 from forge.config.schema import EnvironmentConfig
-from forge.environments.loading import UserCode
-from forge.environments.protocol import Reply, ToolCall
+from forge.environments import Reply, ToolCall, UserCode
 from forge.errors import RunError
-from forge.rewards.calling import Problem, Response
-from forge.rewards.loading import parse_rewards
+from forge.rewards.functions import Problem, Response, parse_rewards
 from forge.rewards.pool import RewardPool
-from forge.workers.pool import WorkerPool
+from forge.workers import WorkerPool
 from tests.processes import wait_until
 
 CODE = "tests.workers.user_code"

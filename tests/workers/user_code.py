@@ -9,8 +9,8 @@ from pathlib import Path
 
 from forge.environments import Step
 from forge.observability.metrics import Records
-from forge.rewards.worker import Outcome
-from forge.workers.process import frame
+from forge.rewards.pool import Outcome
+from forge.workers import frame
 
 
 def forks(response: str, fork=os.fork) -> int:

@@ -9,16 +9,16 @@ from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.chat_format import ChatFormat
 from forge.data.rows import Row
 from forge.data.templating import tool_name
-from forge.data.tokenizer import encode_prompt, load_tokenizer
-from forge.data.turns import describe_tools
+from forge.data.tokenizer import describe_tools, encode_prompt, load_tokenizer
 from forge.errors import InputError
 from forge.generation.engine import Request, all_of, stop_token_ids
 from forge.generation.spec import EngineSpec
 from forge.observability import Reduce, Tracer, record_metric
 from forge.observability.metrics import metric_scope
-from forge.rewards.loading import parse_rewards
+from forge.rewards.functions import parse_rewards
 from forge.rl.types import Completion
 from forge.rollouts.sampler import SamplerCall
+from forge.weights import open_channel
 from forge.weights.channel import ChannelSpec
 from forge.weights.manifest import Manifest
 
@@ -44,7 +44,7 @@ class PolicyActor(ForgeActor):
             visible=[f"<{tag}></{tag}>" for tag in tags if tag],
         )
         self._stop_ids, self._stop_strings = self._chat.stop_ids, self._chat.stop_strings
-        self._channel = self._channel_spec.open()
+        self._channel = open_channel(self._channel_spec)
         # vLLM and its processes know nothing of the snapshot.
         folder, tokenizer_folder = map(snapshot.model_folder, (self._spec.folder, self._spec.tokenizer_folder))
         spec = replace(self._spec, folder=folder, tokenizer_folder=tokenizer_folder)

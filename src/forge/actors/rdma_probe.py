@@ -8,9 +8,9 @@ from monarch.actor import Actor, ActorError, endpoint
 from monarch.rdma import RDMABuffer, get_rdma_backend
 
 from forge import clock
+from forge.cluster.hosts import Host, HostAllocation
 from forge.controller import Provisioner
-from forge.controller.hosts import Host, Seat
-from forge.controller.ranks import by_rank
+from forge.controller.rpc import by_rank
 
 _PATTERN = bytes(range(256)) * 256
 _TIMEOUT_S = 40
@@ -37,7 +37,10 @@ async def probe_rdma(provisioner: Provisioner, sources: Sequence[Host], readers:
     """Have every host read from each of `sources`. Returns the first host that fails and why, or None."""
     hosts = list({host.name: host for host in (*sources, *readers)}.values())
     # A probe's death is an answer, and no failure of the run.
-    spawns = (provisioner.spawn("rdma_probe", index, seats=[Seat(host)], kept=True) for index, host in enumerate(hosts))
+    spawns = (
+        provisioner.spawn("rdma_probe", index, allocations=[HostAllocation(host)], kept=True)
+        for index, host in enumerate(hosts)
+    )
     replicas = await asyncio.gather(*spawns)
     try:
         await asyncio.gather(*(replica.introduce() for replica in replicas))

@@ -13,15 +13,14 @@ from forge.config.model import find_tokenizer
 from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.tokenizer import load_tokenizer
-from forge.environments.protocol import Reply
-from forge.environments.responder import Dialogue, Responder
+from forge.environments import Reply
 from forge.errors import InputError
 from forge.observability.metrics import Records, metric_scope
-from forge.rewards.calling import Problem, Response, TrainerState
+from forge.rewards.functions import Problem, Response, TrainerState, configured_rewards
 from forge.rewards.grader import Grader, Score, Verdict
-from forge.rewards.loading import configured_rewards
 from forge.rewards.pool import RewardPool
 from forge.rl.types import Episode, Group
+from forge.rollouts.responder import Dialogue, Responder
 
 
 @dataclass(frozen=True)

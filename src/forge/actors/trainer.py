@@ -16,6 +16,7 @@ from forge.observability.metrics import Records, metric_scope
 from forge.rl.objective import Objective, PolicyObjective
 from forge.rl.types import Batch, Group, RankBatch
 from forge.training.checkpoint_format import Checksum, open_checkpoint
+from forge.weights import open_channel
 from forge.weights.channel import ChannelSpec
 from forge.weights.manifest import Manifest
 
@@ -57,7 +58,7 @@ class TrainerActor(ForgeActor):
         adapts_files = self._config.trainer.lora.rank and self._spec.random_seed is None
         self._frozen = weights_checksum(self._spec.folder) if adapts_files and self._world.rank == 0 else None
         if self._channel_spec:
-            self._channel = self._channel_spec.open()
+            self._channel = open_channel(self._channel_spec)
             self._channel.reserve(self._world.rank, self._trainer.shards())
         # Each thread has a current GPU of its own.
         use_gpu = partial(torch.cuda.set_device, self._world.device) if self._world.device.type == "cuda" else None

@@ -8,8 +8,7 @@ from forge.config.stored import resolved
 from forge.errors import InputError
 from forge.observability import run_files
 from forge.observability.console import printable
-from forge.observability.gate_syntax import parse_gate
-from forge.observability.gates import judge
+from forge.observability.gates import judge, parse_gate
 
 
 def register(subcommands: Any) -> None:
@@ -28,20 +27,20 @@ def check(arguments: Namespace) -> int:
         texts = arguments.gates or resolved(config, TrainingConfig).get("gates")
         if not texts or not isinstance(texts, list):
             raise InputError(f"the config of {folder} lists no gates; give one, such as 'last(eval/avg_reward) > 0.5'")
-        verdicts = judge([parse_gate(str(text)) for text in texts], run_files.read_steps(folder))
+        results = judge([parse_gate(str(text)) for text in texts], run_files.read_steps(folder))
         status = run_files.read_status(folder)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
 
     rows = [("", "Gate", "Found")]
-    rows += [("pass" if v.passed else "FAIL", _one_line(v.gate.text), _one_line(v.found)) for v in verdicts]
+    rows += [("pass" if r.passed else "FAIL", _one_line(r.gate.text), _one_line(r.found)) for r in results]
     width = max(len(gate) for _, gate, _ in rows)
-    for result, gate, found in rows:
-        print(f"{result:4}  {gate:{width}}  {found}")
-    passed, state = sum(verdict.passed for verdict in verdicts), status.get("state", "finished")
+    for mark, gate, found in rows:
+        print(f"{mark:4}  {gate:{width}}  {found}")
+    passed, state = sum(result.passed for result in results), status.get("state", "finished")
     unfinished = "" if state == "finished" else f"; the run has not finished ({state}, step {status.get('step')})"
-    print(_one_line(f"{passed} of {len(verdicts)} passed{unfinished}"))
-    return 0 if passed == len(verdicts) else 1
+    print(_one_line(f"{passed} of {len(results)} passed{unfinished}"))
+    return 0 if passed == len(results) else 1
 
 
 def _one_line(text: str) -> str:

@@ -56,7 +56,7 @@ def show(arguments: Namespace) -> int:
 
 
 def prepare(arguments: Namespace) -> int:
-    from forge.data.preparing import prepare_file
+    from forge.data.examples import prepare_file
     from forge.run.algorithm import find_algorithm
 
     algorithm, recipes = find_algorithm("sft")

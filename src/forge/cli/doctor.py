@@ -33,8 +33,7 @@ def register(subcommands: Any) -> None:
 
 def doctor(_: Namespace) -> int:
     # Imported here, since they load Monarch, which other subcommands do without.
-    from forge.controller.devices import torch_has_cuda, usable_cores, visible_gpus
-    from forge.controller.hosts import Host, rdma_nics
+    from forge.cluster.hosts import Host, rdma_nics, torch_has_cuda, usable_cores, visible_gpus
     from forge.planning.placement import place
 
     devices = {"CPU": f"{usable_cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"}

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from forge.config.input_files import ModelFiles
 from forge.config.model import ModelSpec, find_model, find_tokenizer, is_adapter
-from forge.config.model_files import ModelFiles
 from forge.config.paths import expanded
 from forge.config.schema import LoraConfig, TrainingConfig
 from forge.config.stored import resolved
@@ -81,7 +81,7 @@ def _export(path: Path, output: Path, merge: bool, accept_changes: bool) -> None
 
     from transformers.utils.logging import disable_progress_bar
 
-    from forge.training.checkpoint_export import export_checkpoint
+    from forge.training.checkpoint import export_checkpoint
 
     disable_progress_bar()
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")

@@ -43,11 +43,11 @@ def plan(arguments: Namespace) -> int:
     from forge.observability.console import printable
     from forge.planning.printing import as_text
     from forge.run.algorithm import app_of, load_any
-    from forge.run.forecast import forecast
+    from forge.run.plan_report import plan_report
 
     algorithm = arguments.algorithm or app_of(arguments.config, arguments.overrides)
     config = load_any(arguments.config, arguments.overrides, algorithm)
-    found, refusal = forecast(config, arguments.gpu, arguments.gpus_per_host, arguments.link_rate)
+    found, refusal = plan_report(config, arguments.gpu, arguments.gpus_per_host, arguments.link_rate)
     found["algorithm"] = algorithm
     print(json.dumps(found, indent=2) if arguments.json else printable(as_text(found)), flush=True)
     if refusal:

@@ -21,7 +21,7 @@ def scale(arguments: Namespace) -> int:
     if not (found := re.fullmatch(r"policy=0*([1-9][0-9]{0,3})", arguments.target)):
         raise InputError(f"{arguments.target} must be policy=N, with N from 1 to 9999; no other role can be scaled")
 
-    from forge.run.mailbox import ask  # Its package loads Monarch, which other subcommands do without.
+    from forge.run.control_channel import ask  # Its package loads Monarch, which other subcommands do without.
 
     def say(text: str) -> None:
         print(printable(text), flush=True)

@@ -22,9 +22,9 @@ def register(subcommands: Any) -> None:
 
 def work(options: Namespace) -> int:
     # Imported here, since they load Monarch, which other subcommands do without.
-    from forge.controller.tls import Authority
-    from forge.controller.wire import split_address
-    from forge.controller.worker import Worker
+    from forge.cluster.lease import split_address
+    from forge.cluster.tls import Authority
+    from forge.cluster.worker import Worker
 
     say = partial(print, flush=True)
     address, authority = split_address(options.listen), None

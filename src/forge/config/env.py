@@ -18,7 +18,7 @@ class Flag:
     effect: str
 
     def value(self) -> bool | None:
-        """None when the variable is unset or empty."""
+        """The flag's value, or None when the variable is unset or empty."""
         text = os.environ.get(self.name, "").strip().lower()
         if text and text not in _WORDS:
             raise InputError(f"the environment variable {self.name}={text} must be 1 or 0")

@@ -1,4 +1,7 @@
-"""From a YAML file, the files that it inherits and the command line to a checked `Config`."""
+"""From a YAML file, the files that it inherits and the command line to a checked config.
+
+YAML may read a file in another way than its writer meant, or fail without saying why. Both are caught here.
+"""
 
 import dataclasses
 import io
@@ -6,7 +9,7 @@ import os
 import re
 import sys
 from argparse import ArgumentParser
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import getitem
@@ -17,6 +20,7 @@ from typing import Any, cast, get_origin
 import yaml
 from omegaconf import BooleanNode, DictConfig, IntegerNode, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml.reader import Reader, ReaderError
 
 from forge.config import torchforge
 from forge.config.keys import AUTO, all_keys, keys_with, validate
@@ -24,8 +28,15 @@ from forge.config.other_trainers import explain_key
 from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
 from forge.config.stored import note_references, shown, stored
-from forge.config.yaml_text import keep_as_typed, likely_cause, read_config_text
 from forge.errors import InputError, suggest
+
+MAX_CONFIG_BYTES = 1_000_000
+
+_TRAPS = {
+    r"^ *\t": "is indented with a tab; use spaces",
+    r"^\s*```": "is a Markdown fence; remove it",
+    r"^ *\xa0|^[\w -]*:\xa0": "has a no-break space, as text from a web page does; use a plain one",
+}
 
 Tree = dict[str, Any]
 
@@ -36,6 +47,56 @@ _NOT_STORED = (
     f". A run never stores the values of {_ENV}, so give each again as {_ENV}.NAME=value. "
     "One that is given as ${oc.env:NAME} is stored as that reference"
 )
+
+
+def read_config_text(path: Path) -> str:
+    """The text of a config file, in the encoding that YAML finds from its byte-order mark."""
+    with path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise InputError(
+            f"{path} is larger than the limit of {MAX_CONFIG_BYTES // 1_000_000} MB for a config; "
+            "if it is a data set, name it as dataset.path"
+        )
+    try:
+        return content.decode(str(Reader(content).encoding)).removeprefix("\ufeff")
+    except ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise InputError(
+            f"{path}:{line}: the line is not text that YAML reads ({error.reason}); save as UTF-8"
+        ) from None
+
+
+def likely_cause(text: str) -> str:
+    """The end of a message about a file that is not YAML."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        for pattern, cause in _TRAPS.items():
+            if re.search(pattern, line):
+                return f". Line {number} {cause}"
+    return ""
+
+
+def keep_as_typed(tree: dict[str, Any], text: str, types: Mapping[str, Any], origin: str) -> None:
+    """Undo YAML's guesses by each key's type: as text `1.10` is not 1.1 nor `no` False, and as a number `010` is 10."""
+
+    def walk(values: dict[str, Any], mapping: Any, prefix: str) -> None:
+        for key, node in mapping.value if isinstance(mapping, yaml.MappingNode) else ():
+            name, value = f"{prefix}{key.value}", values.get(str(key.value))
+            if isinstance(value, dict):
+                walk(value, node, f"{name}.")
+            elif isinstance(node, yaml.ScalarNode) and not node.style and value is not None:
+                if name == "dataset.system_prompt" and re.match(r"[ \t]+##", text[node.end_mark.index :]):
+                    raise InputError(
+                        f"{origin}:{node.end_mark.line + 1}: YAML drops the end of {name} as a comment, from the #; "
+                        "put the text in quotes"
+                    )
+                if types.get(name) in (str, str | None) or types.get(prefix[:-1]) == dict[str, str]:
+                    values[key.value] = node.value
+                elif name in types and re.fullmatch(r"0[0-9]+", node.value):
+                    values[key.value] = int(node.value)
+
+    # The parser that OmegaConf uses, which takes a tab after a value where the pure Python one does not.
+    walk(tree, yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), "")
 
 
 def load_config(name: str, overrides: Sequence[str] = (), recipes: Path | None = None, schema: type = Config) -> Any:
@@ -90,7 +151,7 @@ def _instance(merged: Any, prefix: str) -> Any:
 
 
 def _refuse_references_to_auto(merged: Any, prefix: str) -> None:
-    """They are resolved now, and would give the word in place of the number that a run settles on later."""
+    """References are resolved now, and would give `auto` in place of the number that a run settles on later."""
     for key in re.findall(r"\$\{([\w.]+)\}", str(_plain(merged))):
         if OmegaConf.select(merged, key) == AUTO:
             raise InputError(f"${{{key}}} refers to a key that is auto, and has no value yet; set {prefix}{key}")
@@ -141,7 +202,7 @@ def to_yaml(config: TrainingConfig) -> str:
 
 
 def _translated(layers: list[tuple[str, Tree]], schema: type) -> tuple[list[tuple[str, Tree]], str]:
-    """With one layer of Forge's keys for a torchforge file and all that follows it, and the report on that."""
+    """The layers, with one of Forge's keys for a torchforge file and all that follows it; and the report on that."""
     for index, (origin, tree) in enumerate(layers):
         if torchforge.is_torchforge(tree):
             if "policy" not in dict(all_keys(schema)):

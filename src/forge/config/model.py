@@ -1,4 +1,7 @@
-"""The model of a run once its names are resolved, and finding its files."""
+"""The model of a run once its names are resolved: its files, and what follows from `trainer.lora`.
+
+It needs no torch, so a plan can ask.
+"""
 
 import fcntl
 import hashlib
@@ -13,9 +16,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from forge.config import snapshot
-from forge.config.model_files import MERGED_FROM
+from forge.config.input_files import MERGED_FROM
 from forge.config.paths import expanded
-from forge.config.schema import LoraConfig
+from forge.config.schema import Config, LoraConfig
 from forge.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -24,6 +27,11 @@ _ADAPTER_CONFIG, _ADAPTER_FILES = "adapter_config.json", ["adapter_model.safeten
 _TOKENIZER_FILES = ["tokenizer*", "vocab.*", "*.model", "*.tiktoken"]
 _BLOCKS, _BLOCK_BYTES = 64, 4096
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+# vLLM applies an adapter to every linear layer of these. In others it may pass one over without a word, as it does
+# with latent attention's projections while decoding.
+_VLLM_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+VLLM_RANKS = (8, 16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class ModelSpec:
     random_seed: int | None = None
     """Draw the weights from this seed instead of loading them."""
     synced_adapter: LoraConfig | None = None
-    """With it the policy loads the starting weights itself, and a version holds only this adapter."""
+    """The adapter, if a version holds nothing else. The policy then loads the starting weights itself."""
     fixed_rope: bool = True
     """LongRoPE's factors follow `max_tokens` and not each sequence's length, as they must under a KV cache."""
 
@@ -195,7 +203,7 @@ def check_stored_types(folder: str) -> None:
 
 
 def refuse_quantized(path: Path, name: str, kind: str, is_float: bool) -> None:
-    """For a tensor of integers or of floats below 16 bits. Masks, positions and routing tables are integers anyway."""
+    """Refuse weights of integers or of floats below 16 bits. Masks, positions and routing tables may be integers."""
     if is_float or name.endswith(("weight", "_blocks")):
         raise InputError(
             f"{path} holds {name} as {kind}, so the model is quantized, and cannot be trained; "
@@ -204,7 +212,7 @@ def refuse_quantized(path: Path, name: str, kind: str, is_float: bool) -> None:
 
 
 def weights_checksum(folder: str) -> str:
-    """Of blocks from all over the weights' files, which tells a model from one that has been trained further."""
+    """A checksum of blocks from all over the weights' files. It tells a model from one that was trained further."""
     digest, folder = hashlib.sha256(), snapshot.model_folder(folder)
     if (merged_from := Path(folder, MERGED_FROM)).is_file():  # A merge on another machine may differ in the last bits.
         return merged_from.read_text()
@@ -234,3 +242,25 @@ def _fetch(key: str, name: str, patterns: list[str], revision: str | None = None
     except Exception as error:  # The hub raises its own errors and those of its HTTP library.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(f"{key}={name} is not a folder, and the Hugging Face hub did not give it: {cause}") from None
+
+
+def lora_alpha(lora: LoraConfig) -> float:
+    return lora.alpha or 2.0 * lora.rank
+
+
+def sends_adapter(config: Config, engine_name: str, model_type: str) -> bool:
+    """Whether a sync holds only the adapter, so that the policy loads the starting weights itself."""
+    lora = config.trainer.lora
+    if not lora.rank or lora.sync == "merged":
+        return False
+    on_vllm = engine_name == "vllm"
+    obstacles = {
+        "no engine takes the adapters of trainer.lora.experts": lora.experts,
+        "vLLM cannot draw the weights of init=random": on_vllm and config.init == "random",
+        f"vLLM takes adapters only for {', '.join(_VLLM_MODELS)}": on_vllm and model_type not in _VLLM_MODELS,
+        f"vLLM takes ranks up to {VLLM_RANKS[-1]}": on_vllm and lora.rank > VLLM_RANKS[-1],
+    }
+    reason = next(filter(obstacles.get, obstacles), None)
+    if reason and lora.sync == "adapter":
+        raise InputError(f"trainer.lora.sync=adapter, but {reason}; set it to merged")
+    return not reason

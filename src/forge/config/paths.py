@@ -56,9 +56,9 @@ class WorkingFolder:
     """
 
     _inodes: dict[str, int] = field(default_factory=dict)
-    """Of each folder, by its first name."""
+    """Each folder's inode, by its first name."""
     _first_names: dict[str, str] = field(default_factory=dict)
-    """By each later name that this process has seen, since a module's path keeps the name of its time."""
+    """Each folder's first name, by each later one seen here, since a module's path keeps the name of its time."""
 
     @classmethod
     def here(cls) -> "WorkingFolder":
@@ -92,6 +92,6 @@ def _enclosing_folders() -> dict[str, int]:
 
 
 def _rebased(path: str, names: dict[str, str]) -> str:
-    """With the innermost of its folders that is a key of `names` replaced."""
+    """The path, with the innermost of its folders that is a key of `names` replaced."""
     old = max((name for name in names if f"{path}/".startswith(f"{name}/")), key=len, default=None)
     return names[old] + path.removeprefix(old) if old else path

@@ -113,7 +113,7 @@ class LossConfig:
     """Truncated answers carry no loss. Their rewards still count in their group's mean."""
 
     @property
-    def is_users(self) -> bool:
+    def is_custom(self) -> bool:
         return ":" in self.type
 
     def resolved(self) -> "LossConfig":

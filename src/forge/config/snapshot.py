@@ -17,16 +17,14 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
 
-from forge.config.data_version import DataVersion
-from forge.config.model_files import ModelFiles
-from forge.config.opened_files import OpenedFiles
+from forge.config.input_files import DataVersion, ModelFiles, OpenedFiles
 from forge.config.paths import WorkingFolder, expanded
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class InputSnapshot:
     files: dict[str, bytes] = field(default_factory=dict)
     """The contents of each file, by its absolute path."""
     named: dict[str, str] = field(default_factory=dict)
@@ -40,24 +38,24 @@ class Snapshot:
     opened: OpenedFiles = field(default_factory=OpenedFiles)
     """What the code reads as it is imported. Each process that imports it checks that these are still the same."""
 
-    def with_logs(self, logs: Path | None) -> "Snapshot":
+    def with_logs(self, logs: Path | None) -> "InputSnapshot":
         return replace(self, opened=replace(self.opened, logs=logs))
 
     @cached_property
     def names(self) -> set[str]:
-        """Of the files without `.py`, and of their folders. Other imports, such as torch's thousands, pass quickly."""
+        """The names of the files, less `.py`, and their folders. Other imports, such as torch's, pass quickly."""
         return {part.removesuffix(".py") for file in self.files for part in Path(file).parts}
 
 
-_current = Snapshot()
+_current = InputSnapshot()
 
 
-def current() -> Snapshot:
+def current() -> InputSnapshot:
     """The snapshot that this process uses. Outside a run it is empty, and all is read from the disk."""
     return _current
 
 
-def use(snapshot: Snapshot) -> None:
+def use(snapshot: InputSnapshot) -> None:
     global _current
     _current = snapshot
     if snapshot.files:
@@ -65,7 +63,7 @@ def use(snapshot: Snapshot) -> None:
     snapshot.opened.note_writes(snapshot.working_folder)
 
 
-def within(snapshot: Snapshot, function: Callable[[], T]) -> T:
+def within(snapshot: InputSnapshot, function: Callable[[], T]) -> T:
     """Call `function` in a new process, which is to use its parent's snapshot, as its own children are."""
     use(snapshot)
     # A child of `spawn`, `forkserver` or joblib unpickles these settings before it imports its function.

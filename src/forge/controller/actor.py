@@ -6,19 +6,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forge.controller.answering import Answering
-from forge.controller.crew import Crew
-from forge.controller.handle import ActorHandle
-from forge.controller.hosts import GpuPool, Seat
-from forge.controller.provisioner import Provisioner, seats_in_use
-from forge.controller.ranks import Ranks
+from forge.cluster.hosts import GpuPool, HostAllocation
+from forge.controller.handles import ActorHandle, Service
+from forge.controller.provisioner import Provisioner, allocations_in_use
 from forge.controller.replica import Replica
+from forge.controller.replica_set import ReplicaSet
 from forge.controller.restarts import Restarts
-from forge.controller.service import Service
+from forge.controller.rpc import Ranks, RpcServer
 from forge.errors import InputError
 
 
-class ForgeActor(Answering):
+class ForgeActor(RpcServer):
     """A Monarch actor that starts with `options(...).as_actor(...)` or `.as_service(...)`."""
 
     @classmethod
@@ -49,7 +47,7 @@ class Options:
     """CPU threads for each rank. Default: the cores, divided among these processes."""
     role: str | None = None
     """The name in logs and messages. Default: the class's."""
-    seats: Sequence[Sequence[Seat]] | None = None
+    allocations: Sequence[Sequence[HostAllocation]] | None = None
     """The exact hosts and GPUs of each replica, in place of `num_replicas`, `hosts` and `with_gpus`."""
     restarts: Restarts | None = None
     """Restart replicas that fail, and make their calls again. Default: they stay dead."""
@@ -73,42 +71,46 @@ class Options:
         """Start the replicas side by side. The arguments go to each constructor."""
         return Service(self.actor_class, await self._start_all(args, kwargs))
 
-    async def _start_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Crew:
+    async def _start_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ReplicaSet:
         provisioner = Provisioner.current()
         role = self.role or self.actor_class.__name__
-        seats = self.seats or await self._find_seats(provisioner, role)
-        ranks_on = Counter(seat.host for replica in seats for seat in replica for _ in range(self.procs))
+        allocations = self.allocations or await self._find_allocations(provisioner, role)
+        ranks_on = Counter(
+            allocation.host for replica in allocations for allocation in replica for _ in range(self.procs)
+        )
         threads = self.threads or max(1, min(host.cores // ranks for host, ranks in ranks_on.items()))
 
         async def set_up(replica: Replica) -> None:
-            await replica.arrange_meeting()
-            await replica.ask_agents("expect_imports")
+            await replica.rendezvous()
+            await replica.ask_sidecars("expect_imports")
             actors = replica.mesh.spawn(replica.name + "actor", self.actor_class, *args, **kwargs)
             replica.actors = Ranks(actors, self.actor_class)
             await replica.call("setup")
-            await replica.ask_agents("freeze_heap")
+            await replica.ask_sidecars("freeze_heap")
             replica.track()
             if self.prepare:
                 await self.prepare(replica)
 
-        crew = Crew(provisioner, role, set_up, self.restarts, procs=self.procs, threads=threads)
-        starts = [asyncio.ensure_future(crew.add(index, own)) for index, own in enumerate(seats)]
+        replica_set = ReplicaSet(provisioner, role, set_up, self.restarts, procs=self.procs, threads=threads)
+        starts = [asyncio.ensure_future(replica_set.add(index, own)) for index, own in enumerate(allocations)]
         try:
             await asyncio.gather(*starts)
         except Exception:
             for task in starts:
                 task.cancel()
-            await asyncio.gather(*map(crew.remove, list(crew.seats)), return_exceptions=True)  # The first cause stands.
+            await asyncio.gather(
+                *map(replica_set.remove, list(replica_set.allocations)), return_exceptions=True
+            )  # The first cause stands.
             raise
-        return crew
+        return replica_set
 
-    async def _find_seats(self, provisioner: Provisioner, role: str) -> list[list[Seat]]:
+    async def _find_allocations(self, provisioner: Provisioner, role: str) -> list[list[HostAllocation]]:
         name, each = self.mesh_name or role, self.hosts or 1
         hosts = [provisioner.own_host] * self.num_replicas
         if each > 1 and provisioner.cluster.is_local:
             raise InputError(f"the mesh {name} asks for {each} hosts, but the local launcher has only this one")
         if self.hosts:
             hosts = (await provisioner.cluster.acquire({name: each * self.num_replicas}))[name]
-        pool = GpuPool(seats_in_use())
-        seats = [pool.take(host, self.procs, role) if self.with_gpus else Seat(host) for host in hosts]
-        return [seats[i * each : (i + 1) * each] for i in range(self.num_replicas)]
+        pool = GpuPool(allocations_in_use())
+        allocations = [pool.take(host, self.procs, role) if self.with_gpus else HostAllocation(host) for host in hosts]
+        return [allocations[i * each : (i + 1) * each] for i in range(self.num_replicas)]

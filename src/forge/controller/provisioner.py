@@ -1,10 +1,11 @@
-"""Hands out process meshes on named host meshes, notices when one fails, and stops them all."""
+"""Starts process meshes on named host meshes, each in its environment; notices when one fails; and stops them all."""
 
 import asyncio
+import os
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,17 +14,70 @@ from typing import Any, Self
 import monarch.actor
 from monarch.actor import default_bootstrap_cmd
 
-from forge.config import snapshot
+from forge.cluster.cluster import Cluster
+from forge.cluster.hosts import LOOPBACK, Host, HostAllocation
+from forge.cluster.monarch_setup import configure_monarch, join_threads_at_exit
+from forge.cluster.process_tree import ProcessTree, newborn
+from forge.config import env, snapshot
 from forge.config.schema import ProvisionerConfig
-from forge.controller.agent import Agent, ProcessInfo
-from forge.controller.cluster import Cluster
-from forge.controller.environment import inheritable, rank_environment
-from forge.controller.exiting import join_threads_at_exit
-from forge.controller.family import Family, newborn
-from forge.controller.hosts import Host, Seat
 from forge.controller.replica import Replica, ReplicaFailure
-from forge.controller.timeouts import configure_monarch
+from forge.controller.sidecar import ProcessInfo, Sidecar
 from forge.observability import metrics
+
+# Each is set unless the user's environment has it.
+_DEFAULTS = {
+    # Roles share cores, and OpenMP threads that spin while they wait make a step three times as slow.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Huge pages for torch's large CPU tensors, which are allocated and faulted in anew every step.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
+
+@contextmanager
+def inheritable(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables in this process for a while, so that those that start on its host have them."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def rank_environment(
+    allocations: Sequence[HostAllocation], procs: int, rank: int, threads: int, inherited: Collection[str]
+) -> dict[str, str]:
+    """The environment variables of one of a replica's ranks, `procs` on each of its allocations.
+
+    It leaves out `inherited`, the names in `provisioner.env`. A process gets those from its host's environment, since
+    Monarch writes the variables of a command to its log and into its errors.
+    """
+    allocation = allocations[rank // procs]
+    # Only ranks on several hosts listen beyond loopback.
+    interface = allocation.host.interface if len(allocations) > 1 else "lo"
+    common = {
+        **{name: os.environ.get(name, value) for name, value in _DEFAULTS.items()},
+        **env.exported(),
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "TOKENIZERS_PARALLELISM": "false",
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "VLLM_HOST_IP": LOOPBACK,
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    return {
+        **{name: value for name, value in common.items() if name not in inherited},
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank % procs),
+        "WORLD_SIZE": str(procs * len(allocations)),
+        "LOCAL_WORLD_SIZE": str(procs),
+        # Not empty: vLLM 0.32 takes that for a GPU that is yet to come, and runs Triton on a CPU.
+        "CUDA_VISIBLE_DEVICES": ",".join(allocation.gpu_ids) or "-1",
+    }
+
 
 configure_monarch()
 
@@ -50,8 +104,8 @@ class Provisioner:
         self.own_host = self.cluster.own_host
         self.replicas: list[Replica] = []
         self._log_dir = log_dir
-        self._held: Counter[Seat] = Counter()
-        self._reserved: Counter[Seat] = Counter()
+        self._held: Counter[HostAllocation] = Counter()
+        self._reserved: Counter[HostAllocation] = Counter()
         self.lost_hosts: set[Host] = set()
         self._first_failure: Future[Exception] = Future()
         self._keepers: set[asyncio.Task[None]] = set()
@@ -74,38 +128,38 @@ class Provisioner:
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
-    def reserve(self, seats: Iterable[Seat]) -> None:
-        """Count these seats as in use already, for replicas that are planned and will start later."""
-        self._reserved.update(seats)
+    def reserve(self, allocations: Iterable[HostAllocation]) -> None:
+        """Count these allocations as in use already, for replicas that are planned and will start later."""
+        self._reserved.update(allocations)
 
-    def hold(self, seats: Sequence[Seat]) -> None:
-        """Count a replica's seats as in use until `release`, in place of any reservation."""
-        self._reserved -= Counter(seats)
-        self._held += Counter(seats)
+    def hold(self, allocations: Sequence[HostAllocation]) -> None:
+        """Count a replica's allocations as in use until `release`, in place of any reservation."""
+        self._reserved -= Counter(allocations)
+        self._held += Counter(allocations)
 
-    def release(self, seats: Sequence[Seat]) -> None:
-        self._held -= Counter(seats)
+    def release(self, allocations: Sequence[HostAllocation]) -> None:
+        self._held -= Counter(allocations)
 
     async def spawn(
         self,
         role: str,
         index: int = 0,
         *,
-        seats: Sequence[Seat],
+        allocations: Sequence[HostAllocation],
         procs: int = 1,
         threads: int = 1,
         kept: bool = False,
     ) -> Replica:
-        """Launch one replica, `procs` on each seat. Its `introduce` waits until they answer.
+        """Launch one replica, `procs` on each allocation. Its `introduce` waits until they answer.
 
         The caller sees to the failure of one that is `kept`, which `failure` then does not report.
         """
-        hosts = [seat.host for seat in seats]
+        hosts = [allocation.host for allocation in allocations]
         for lost in self.lost_hosts.intersection(hosts):  # Monarch would wait for it.
             raise ReplicaFailure(f"{role} cannot start: its host {lost.name} is lost")
 
         def command(point: Any) -> Any:
-            variables = rank_environment(seats, procs, point.rank, threads, self._config.env)
+            variables = rank_environment(allocations, procs, point.rank, threads, self._config.env)
             command = default_bootstrap_cmd().with_env(variables)
             command.program = hosts[point.rank // procs].python
             return command
@@ -115,12 +169,12 @@ class Provisioner:
         log_dir = self._log_dir and self._log_dir.resolve()  # The run's folder may have been renamed.
         try:
             mesh = host_mesh.spawn_procs({"procs": procs}, name=name + "procs", bootstrap_command=command)
-            agent = mesh.spawn(name + "agent", Agent, role, index, seats, log_dir, snapshot.current())
+            sidecar = mesh.spawn(name + "sidecar", Sidecar, role, index, allocations, log_dir, snapshot.current())
         except ValueError as error:  # How Monarch reports a launch that has already failed.
-            await Family(newborn(name)).end()
+            await ProcessTree(newborn(name)).end()
             raise ReplicaFailure(f"{role} cannot start: {error}") from None
         leases = [lease for host in hosts if (lease := self.cluster.lease(host))]
-        replica = Replica(role, index, name, seats, leases, mesh, agent)
+        replica = Replica(role, index, name, allocations, leases, mesh, sidecar)
         if not kept:
             replica.on_failure = self._abort
         self.replicas = [*(other for other in self.replicas if not other.gone), replica]
@@ -149,7 +203,7 @@ class Provisioner:
 
         async def drain(replica: Replica) -> None:
             with suppress(ReplicaFailure):
-                for part in await replica.wait("drain", replica.agents.call("drain", step)):
+                for part in await replica.wait("drain", replica.sidecars.call("drain", step)):
                     records.merge(part)
 
         await asyncio.gather(*(drain(replica) for replica in self.replicas if replica.processes))
@@ -197,7 +251,7 @@ class Provisioner:
     def _lose(self, host: Host) -> None:
         self.lost_hosts.add(host)
         for replica in self.replicas:
-            if any(seat.host == host for seat in replica.seats):
+            if any(allocation.host == host for allocation in replica.allocations):
                 replica.fail(f"its host {host.name} is lost")
 
     def _abort(self, error: Exception) -> None:
@@ -205,9 +259,11 @@ class Provisioner:
             self._first_failure.set_result(error)
 
 
-def seats_in_use() -> list[Seat]:
-    """The seats of every replica of this program, whoever placed it. All choices of GPUs start from them."""
-    return [seat for provisioner in _active for seat in (provisioner._held + provisioner._reserved).elements()]
+def allocations_in_use() -> list[HostAllocation]:
+    """The allocations of every replica of this program, whoever placed it. All choices of GPUs start from them."""
+    return [
+        allocation for provisioner in _active for allocation in (provisioner._held + provisioner._reserved).elements()
+    ]
 
 
 async def shutdown() -> None:

@@ -10,11 +10,11 @@ from monarch._rust_bindings.monarch_hyperactor.supervision import SupervisionErr
 from monarch.actor import ActorError
 
 from forge import clock
-from forge.controller.agent import Agent, ProcessInfo
-from forge.controller.family import ExitStatuses, Family, State, newborn, state_of
-from forge.controller.hosts import LOOPBACK, Seat
-from forge.controller.lease import Lease
-from forge.controller.ranks import Ranks
+from forge.cluster.hosts import LOOPBACK, HostAllocation
+from forge.cluster.lease import Lease
+from forge.cluster.process_tree import ExitStatuses, ProcessTree, State, newborn, state_of
+from forge.controller.rpc import Ranks
+from forge.controller.sidecar import ProcessInfo, Sidecar
 from forge.errors import BrokenReplica, InputError, RunError
 
 _GRACE_S = 3
@@ -33,16 +33,23 @@ class ReplicaFailure(RunError):
 
 class Replica:
     def __init__(
-        self, role: str, index: int, name: str, seats: Sequence[Seat], leases: Sequence[Lease], mesh: Any, agent: Any
+        self,
+        role: str,
+        index: int,
+        name: str,
+        allocations: Sequence[HostAllocation],
+        leases: Sequence[Lease],
+        mesh: Any,
+        sidecar: Any,
     ) -> None:
-        """`leases` are those of the seats' hosts. A replica on the controller's own has none."""
+        """`leases` are those of the allocations' hosts. A replica on the controller's own has none."""
         self.role = role
         self.index = index
         self.name = name
         """Starts the name of each of its actors, which is how Monarch's reports are traced to it."""
-        self.seats = tuple(seats)
+        self.allocations = tuple(allocations)
         self.mesh = mesh
-        self.agents = Ranks(agent, Agent)
+        self.sidecars = Ranks(sidecar, Sidecar)
         self.actors: Ranks | None = None
         """The role's own."""
         self.processes: list[ProcessInfo] = []
@@ -53,7 +60,7 @@ class Replica:
         self.abandoned: set[asyncio.Future[Any]] = set()
         """Calls that still run, although their callers were cancelled."""
         self._leases = leases
-        self._family: Family | None = None
+        self._process_tree: ProcessTree | None = None
         self._waits: set[asyncio.Future[Any]] = set()
         self._stopping: asyncio.Future[None] | None = None
 
@@ -93,18 +100,18 @@ class Replica:
     async def introduce(self) -> None:
         """Learn who the processes are."""
         try:
-            self.processes = await clock.wait_for(self.ask_agents("info"), _START_S)
+            self.processes = await clock.wait_for(self.ask_sidecars("info"), _START_S)
         except TimeoutError:
             raise self.fail(f"its processes did not start within {_START_S} s") from None
         self.track()
 
-    async def arrange_meeting(self) -> None:
+    async def rendezvous(self) -> None:
         """Make `init_process_group()` work in the ranks."""
         if len(self.processes) > 1:
-            address = self.seats[0].host.address if len(self.seats) > 1 else LOOPBACK
-            (port,) = await self.wait("serve_store", [self.agents.each[0].serve_store.call_one(address)])
-            meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-            await self.ask_agents("set_environment", meeting)
+            address = self.allocations[0].host.address if len(self.allocations) > 1 else LOOPBACK
+            (port,) = await self.wait("serve_store", [self.sidecars.each[0].serve_store.call_one(address)])
+            rendezvous = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+            await self.ask_sidecars("set_environment", rendezvous)
 
     async def watch(self) -> None:
         """Notice a process that is frozen or dead. Monarch misses a death if it was just asking that process."""
@@ -128,16 +135,19 @@ class Replica:
                 await asyncio.sleep(0.8 if self._leases else 0.2)
 
     async def _remote_states(self) -> list[State]:
-        asked = (lease.states(self._pids_on(seat)) for seat, lease in zip(self.seats, self._leases, strict=True))
+        asked = (
+            lease.states(self._pids_on(allocation))
+            for allocation, lease in zip(self.allocations, self._leases, strict=True)
+        )
         return [state for states in await asyncio.gather(*asked) for state in states]
 
-    def _pids_on(self, seat: Seat) -> list[int]:
-        return [info.pid for info in self.processes if info.host == seat.host.name]
+    def _pids_on(self, allocation: HostAllocation) -> list[int]:
+        return [info.pid for info in self.processes if info.host == allocation.host.name]
 
     async def probe(self) -> None:
         """Find out now whether a process has died. A death often shows first as the errors of those that it served."""
         with suppress(TimeoutError, ReplicaFailure):
-            await clock.wait_for(self.ask_agents("info"), _GRACE_S)
+            await clock.wait_for(self.ask_sidecars("info"), _GRACE_S)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method on every rank's actor, and return the results in rank order."""
@@ -145,14 +155,14 @@ class Replica:
         return await self.wait(name, self.actors.call(name, *args, **kwargs))
 
     async def scatter(self, name: str, values: Sequence[Any]) -> list[Any]:
-        """As `call`, with one of `values` for each rank."""
+        """Call an endpoint on every rank, each with its own of `values`."""
         assert self.actors
         return await self.wait(name, self.actors.scatter(name, values))
 
-    async def ask_agents(self, name: str, *args: Any) -> list[Any]:
-        """Call an endpoint of every rank's `Agent`."""
+    async def ask_sidecars(self, name: str, *args: Any) -> list[Any]:
+        """Call an endpoint of every rank's `Sidecar`."""
         try:
-            return await self.wait(name, self.agents.call_directly(name, *args))
+            return await self.wait(name, self.sidecars.call_directly(name, *args))
         except ValueError as error:  # How Monarch reports a process that ends before it has any actor.
             raise self.fail(str(error)) from None
 
@@ -217,22 +227,22 @@ class Replica:
         await self._kill()
 
     async def _kill(self) -> None:
-        if self._family:
-            await self._family.end()
+        if self._process_tree:
+            await self._process_tree.end()
         elif not self._leases:
-            await Family(newborn(self.name)).end()
-        for seat, lease in zip(self.seats, self._leases, strict=False):
-            await lease.end(self._pids_on(seat))
+            await ProcessTree(newborn(self.name)).end()
+        for allocation, lease in zip(self.allocations, self._leases, strict=False):
+            await lease.end(self._pids_on(allocation))
 
     def track(self) -> None:
         """Note the children of processes on this host. On other hosts the worker looks after them."""
-        if self._family:
-            self._family.track()
+        if self._process_tree:
+            self._process_tree.track()
         elif self.processes and not self._leases:
-            self._family = Family(info.pid for info in self.processes)
+            self._process_tree = ProcessTree(info.pid for info in self.processes)
 
 
-def is_verdict(error: ActorError) -> bool:
+def is_fatal(error: ActorError) -> bool:
     """Whether the actor has found that the run cannot go on, so that trying again is pointless."""
     return isinstance(error.exception, InputError | RunError)
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from forge.environments.protocol import Reply, ToolCall
+from forge.environments import Reply, ToolCall
 from forge.errors import InputError
 
 _QUESTION, _ANSWER, _THOUGHT, _NEXT, _TOOL = "FORGE7ASK", "FORGE7ANSWER", "FORGE7THOUGHT", "FORGE7NEXT", "FORGE7TOOL"

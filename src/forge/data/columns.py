@@ -6,10 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from forge.data.cells import decoded, flag, plain
-from forge.data.layout import ABSENT, ALPACA_PROMPT, WHOLE_CHATS, Key, about, lacks, look_up
 from forge.data.messages import Messages, is_chat, says_something, text_or_messages
-from forge.data.records import Record
+from forge.data.records import (
+    ABSENT,
+    ALPACA_PROMPT,
+    WHOLE_CHATS,
+    Key,
+    Record,
+    about,
+    decoded,
+    flag,
+    lacks,
+    look_up,
+    plain,
+)
 from forge.errors import InputError
 
 PARTS_OF_A_PROMPT = ("instruction", "input", "context", "documents", "history", "chat_history", *WHOLE_CHATS)
@@ -116,7 +126,7 @@ def as_messages(prompt: str | Messages, system: str | None) -> Messages:
 
 
 def is_empty(cell: Any, as_text: bool = False) -> bool:
-    """As each format writes nothing: null, NaN, or an empty text, list or object. A table has them all as text."""
+    """Whether a cell holds nothing: null, NaN, or an empty text, list or object. A table has them all as text."""
     if isinstance(cell, str):
         return not cell.strip() or (not as_text and cell.strip() in ("[]", "{}", "null"))
     return cell is None or (isinstance(cell, float) and cell != cell) or (isinstance(cell, list | dict) and not cell)

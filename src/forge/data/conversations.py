@@ -6,11 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from forge.config.schema import DatasetConfig
-from forge.data.cells import flag, plain
 from forge.data.columns import after_prompt, as_messages, check_whole, is_empty, read_cell, read_input
-from forge.data.layout import ALPACA_PROMPT, WHOLE_CHATS, Key, about, find_key, look_up, with_plain_names
 from forge.data.messages import REASONING_FIELDS, Message, Messages, is_unfinished, says_something
-from forge.data.records import Record
+from forge.data.records import (
+    ALPACA_PROMPT,
+    WHOLE_CHATS,
+    Key,
+    Record,
+    about,
+    find_key,
+    flag,
+    look_up,
+    plain,
+    with_plain_names,
+)
 from forge.data.sources import read_records
 from forge.errors import InputError
 

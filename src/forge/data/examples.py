@@ -1,28 +1,38 @@
-"""A data set as rows of token ids. Raw data is prepared at load, so both kinds are read in one way."""
+"""A data set as rows of token ids, which can be written to a file so that runs start at once.
 
+Raw data is prepared at load, so both kinds are read in one way.
+"""
+
+import os
 import random
 import tempfile
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from forge.config.model import find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import DatasetConfig, OfflineConfig
 from forge.data.arrow import BATCH_ROWS
 from forge.data.conversations import read_conversations
 from forge.data.masking import Example, Masker
-from forge.data.order import permuted
-from forge.data.prepared import Header, PreparedRows, is_prepared, write_rows
+from forge.data.prepared import Header, PreparedRows, is_ours, is_prepared, write_rows
+from forge.data.prompts import permuted
+from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
 from forge.observability import notice
+
+MAX_PACK_TOKENS = 1 << 22
+"""A batch of such rows still fits Arrow's 32-bit offsets."""
 
 
 def load_rows(
     source: DatasetConfig, config: OfflineConfig, tokenizer: Any, vocabulary: int | None, limit: int | None = None
 ) -> PreparedRows:
-    """Of raw data, only the first `limit` rows that can be used are read."""
+    """A data set's tokenised rows. Of raw data, only the first `limit` rows that can be used are read."""
     if not is_prepared(source.path):
         return cached_rows(_encoded(source, config, tokenizer, limit), source, config, tokenizer, vocabulary)
     rows = PreparedRows(expanded(source.path), source.path)
@@ -126,3 +136,43 @@ class _Skipped:
 
     def describe(self, read: int) -> str:
         return f"{self.count} of {read} rows {self._why}; the first is {self._first}"
+
+
+def prepare_file(config: OfflineConfig, output: str, pack: int | None) -> str:
+    """Write `config.dataset`, a conversation a row or in packs of `pack` tokens. Returns what it wrote, in words."""
+    if pack is not None and not config.max_sequence_tokens <= pack <= MAX_PACK_TOKENS:
+        raise InputError(
+            f"--pack={pack} must be from max_sequence_tokens={config.max_sequence_tokens} to {MAX_PACK_TOKENS}"
+        )
+    if (path := expanded(output)).exists() and not is_ours(path):
+        raise InputError(f"{output} exists, and is not prepared data; choose another name, or delete it")
+    with _replacing(path) as file:
+        tokenizer = load_tokenizer(find_tokenizer(config.tokenizer or config.model), config.chat_template)
+        rows = load_rows(config.dataset, config, tokenizer, None)
+        seed = config.seed if config.dataset.shuffle else None
+        write_rows(file, rows.header, packs(rows, pack, seed) if pack else (rows[i] for i in range(len(rows))))
+    written = PreparedRows(path, output)
+    tokens = sum(map(sum, written.lengths()))
+    layout = f"{len(written):,} packs, {tokens / len(written) / pack:.1%} full" if pack else f"{len(written):,} rows"
+    steps = -(-len(written) // (each := config.batch_shape().groups))
+    return (
+        f"Wrote {output}: {tokens:,} tokens in {layout}. "
+        f"At rows_per_step={each} an epoch is {steps:,} step{'s' * (steps > 1)}"
+    )
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A reader sees the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror or error}") from None

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from forge.data.rows import Row
-from forge.data.spool import Spool
+from forge.data.rows import Row, RowCache
 from forge.errors import InputError
 from forge.observability import notice
 
@@ -49,7 +48,7 @@ class Lengths:
     def describe(self, row: Row) -> str:
         return f"{len(self._encode(row))} tokens" if self.may_fit(row) else f"{text_bytes(row)} bytes"
 
-    def sift(self, rows: Spool, measure_all: bool) -> np.ndarray:
+    def sift(self, rows: RowCache, measure_all: bool) -> np.ndarray:
         """The indices of the noted rows that are not known to be too long. It reports the others."""
         bounds = np.array(self._bounds)
         too_long = np.zeros(len(rows), bool)

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from forge.data.cells import decoded, plain
+from forge.data.records import decoded, plain
 from forge.errors import InputError
 
 Message = dict[str, Any]
@@ -59,7 +59,7 @@ def is_unfinished(message: Message) -> bool:
 
 
 def _serialised_messages(text: str, speaker: str) -> list[Any] | None:
-    """None for other JSON, which is text to learn or to ask about, though it may have a `role` of some other kind."""
+    """The messages in a JSON text. Other JSON is text to learn or ask about, even with a `role` of another kind."""
     value = decoded(decoded(text))  # A log may have serialised it twice.
     if isinstance(value, str) and _STARTS_AS_MESSAGES.match(text):
         with suppress(ValueError, RecursionError):

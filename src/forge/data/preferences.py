@@ -13,13 +13,22 @@ from typing import Any
 import numpy as np
 
 from forge.config.schema import DatasetConfig
-from forge.data.cells import decoded, plain
 from forge.data.columns import TEMPLATE_INPUTS, as_messages, check_whole, read_cell, read_input
-from forge.data.layout import ABSENT, PROMPT_KEYS, Key, about, find_key, look_up, with_plain_names
 from forge.data.lengths import HOPELESS_BYTES_A_TOKEN
 from forge.data.masking import Example
 from forge.data.messages import Messages, says_something
-from forge.data.records import Record
+from forge.data.records import (
+    ABSENT,
+    PROMPT_KEYS,
+    Key,
+    Record,
+    about,
+    decoded,
+    find_key,
+    look_up,
+    plain,
+    with_plain_names,
+)
 from forge.data.sources import read_records
 from forge.data.templating import Chat, check_plain, template_of, unlisted
 from forge.errors import InputError

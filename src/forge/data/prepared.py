@@ -40,7 +40,7 @@ class Header:
 
     @classmethod
     def of(cls, tokenizer: Any, name: str, system_prompt: str | None, variables: dict[str, Any]) -> "Header":
-        """By what a tokenizer does, since its files differ with the version of transformers that saved them."""
+        """Describe a tokenizer by what it does, since its files differ with the version of transformers."""
         identity = [tokenizer.get_vocab(), tokenizer.encode(_PROBE), tokenizer.bos_token, tokenizer.eos_token]
         return cls(name, _sha256(identity), _sha256(tokenizer.chat_template), system_prompt, variables)
 
@@ -77,7 +77,7 @@ def is_ours(path: Path) -> bool:
 
 
 def _has_header(path: Path) -> bool | None:
-    """None if the file cannot be opened as Arrow."""
+    """Whether a file has Forge's header. None if it cannot be opened as Arrow."""
     with suppress(pa.ArrowException, OSError):
         return b"forge" in (pa.ipc.open_file(str(path)).schema.metadata or ())
     return None
@@ -123,7 +123,7 @@ class PreparedRows:
         return list(map(Example, np.split(ids, stops[:-1]), np.split(mask, stops[:-1])))
 
     def lengths(self) -> list[list[int]]:
-        """Of each row's sequences."""
+        """The lengths of each row's sequences."""
         return self._table["lengths"].to_pylist()
 
     def check_fit(self, max_tokens: int, vocabulary: int | None) -> None:

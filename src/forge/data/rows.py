@@ -1,30 +1,36 @@
-"""Finds the prompt and the target in each record of a data set."""
+"""A data set's rows: the prompt and the target of each record, and a cache that keeps them on disk."""
 
+import os
+import pickle
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 from forge.config.schema import DatasetConfig, TrainingConfig
-from forge.data.cells import final_answer, plain
 from forge.data.columns import after_prompt, as_messages, check_whole, read_input
-from forge.data.layout import (
+from forge.data.messages import Messages, is_unfinished, says_something, text_or_messages
+from forge.data.records import (
     ABSENT,
     ALPACA_PROMPT,
     PROMPT_KEYS,
     TARGET_KEYS,
     WHOLE_CHATS,
     Key,
+    Record,
     about,
+    final_answer,
     find_key,
     lacks,
     look_up,
+    plain,
     with_plain_names,
 )
-from forge.data.messages import Messages, is_unfinished, says_something, text_or_messages
-from forge.data.records import Record
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.observability import Reduce, notice, record_metric
@@ -235,3 +241,38 @@ def _unclear(why: str) -> InputError:
         f"ends with a turn of the assistant {why}. If the policy is to continue such turns, give each "
         '"prefix": true; if they are answers, take them out, and give the target a column of its own'
     )
+
+
+class RowCache:
+    """Keeps rows on disk, so that memory holds only where each starts."""
+
+    """A copy in a file with no name: it suits every format, and an edit of the original cannot reach a live run."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
+        self._offsets = array("q", [0])
+        weakref.finalize(self, _discard, self._file)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def extend(self, rows: Iterable[Row]) -> None:
+        end = self._offsets[-1]
+        try:
+            for row in rows:
+                end += self._file.write(pickle.dumps(tuple(vars(row).values())))
+                self._offsets.append(end)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"the data cannot be copied to {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
+            ) from None
+
+    def __getitem__(self, index: int) -> Row:
+        start, end = self._offsets[index : index + 2]
+        return Row(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing writes again what a full disk has refused.
+        file.close()

@@ -1,10 +1,15 @@
-"""Chooses the reader for `dataset.path`: by what a file holds, more than by its extension."""
+"""Gives the records that `dataset.path` names: those of files, of the hub, or of a bundled `task:<name>`.
+
+A file's reader is chosen by what the file holds, more than by its extension.
+"""
 
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
+import random
 import re
 import zipfile
 import zlib
@@ -17,16 +22,19 @@ from typing import Any
 
 from forge.config.paths import expanded
 from forge.config.schema import DatasetConfig
-from forge.data import hub, tasks
+from forge.data import arrow
 from forge.data.arrow import read_parquet, read_stream
-from forge.data.json_file import read_json
-from forge.data.layout import rate_header
-from forge.data.padding import without_copied_padding
-from forge.data.printed import with_chats
-from forge.data.records import Records
-from forge.data.table import read_table
-from forge.data.text import read_text
-from forge.errors import InputError
+from forge.data.records import RecordStream, rate_header
+from forge.data.repairs import with_chats, without_copied_padding
+from forge.data.text_files import read_json, read_table, read_text
+from forge.errors import InputError, suggest
+
+TASK_PREFIX = "task:"
+
+_WORDS = (
+    "apple river stone cloud tiger bread chair piano ocean lemon "
+    "horse candle garden window silver rocket pencil forest button mirror"
+)
 
 ARROW_MAGIC = b"ARROW1"
 _OTHER_FORMATS = {
@@ -39,29 +47,89 @@ _OTHER_FORMATS = {
 _ARROW_FORMATS = {b"PAR1": read_parquet, b"\xff\xff\xff\xff": read_stream}
 
 
-def read_records(config: DatasetConfig) -> Records:
-    if config.path.startswith(tasks.PREFIX):
-        numbered = enumerate(tasks.task_records(config.path, config.split), start=1)
+def _last_word() -> list[dict[str, Any]]:
+    generator = random.Random(0)
+    rows: dict[str, dict[str, Any]] = {}
+    while len(rows) < 1280:
+        words = generator.sample(_WORDS.split(), 5)
+        prompt = f"What is the last word in this list: {', '.join(words)}"
+        rows[prompt] = {"prompt": prompt, "target": words[-1], "words": words}
+    return list(rows.values())
+
+
+def _last_word_pairs() -> list[dict[str, Any]]:
+    """The rejected answer is another word of the list."""
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["prompt"]}],
+            "chosen": [{"role": "assistant", "content": row["target"]}],
+            "rejected": [{"role": "assistant", "content": row["words"][index % 4]}],
+        }
+        for index, row in enumerate(_last_word())
+    ]
+
+
+def _multiplication() -> list[dict[str, Any]]:
+    pairs = random.Random(0).sample([(a, b) for a in range(101, 1000, 7) for b in range(12, 100)], 1280)
+    # A small model that is only told of a tool hardly ever calls it. No row has these factors.
+    shown = [*_worked_product(312, 47), *_worked_product(865, 23)]
+    return [{"prompt": [*shown, _product_question(a, b)], "target": str(a * b)} for a, b in pairs]
+
+
+def _product_question(a: int, b: int) -> dict[str, str]:
+    return {"role": "user", "content": f"What is {a} * {b}?"}
+
+
+def _worked_product(a: int, b: int) -> list[dict[str, str]]:
+    call = json.dumps({"name": "calculator", "arguments": {"expression": f"{a} * {b}"}})
+    return [
+        _product_question(a, b),
+        {"role": "assistant", "content": f"<tool_call>{call}</tool_call>"},
+        {"role": "tool", "name": "calculator", "content": str(a * b)},
+        {"role": "assistant", "content": f"The answer is {a * b}."},
+    ]
+
+
+_TASKS = {
+    f"{TASK_PREFIX}last_word": _last_word,
+    f"{TASK_PREFIX}last_word_pairs": _last_word_pairs,
+    f"{TASK_PREFIX}multiplication": _multiplication,
+}
+_SPLITS = {"test": slice(256), "train": slice(256, None)}
+
+
+def task_records(name: str, split: str) -> list[dict[str, Any]]:
+    """A task's rows. No prompt is in both splits."""
+    if name not in _TASKS:
+        raise InputError(f"{name} is not a bundled task; {suggest(name, _TASKS)}")
+    if split not in _SPLITS:
+        raise InputError(f"{name} has no split {split}; {suggest(split, _SPLITS)}")
+    return _TASKS[name]()[_SPLITS[split]]
+
+
+def read_records(config: DatasetConfig) -> RecordStream:
+    if config.path.startswith(TASK_PREFIX):
+        numbered = enumerate(task_records(config.path, config.split), start=1)
         return ((f"{config.path}:{number}", record) for number, record in numbered)
     if not config.path:
         raise InputError("dataset.path is empty")
     if _is_data_set(config.path):
-        return hub.read_data_set(config, partial(_read_file, config))
+        return arrow.read_data_set(config, partial(_read_file, config))
     return _read_file(config, config.path)
 
 
 def data_files(config: DatasetConfig) -> list[str]:
     """The files that `read_records` reads, in order. A built-in task has none."""
-    if config.path.startswith(tasks.PREFIX):
+    if config.path.startswith(TASK_PREFIX):
         return []
-    return hub.files_of_split(config) if _is_data_set(config.path) else [str(expanded(config.path).absolute())]
+    return arrow.files_of_split(config) if _is_data_set(config.path) else [str(expanded(config.path).absolute())]
 
 
 def _is_data_set(name: str) -> bool:
-    return (path := expanded(name)).is_dir() or (not path.exists() and hub.is_hub_name(name))
+    return (path := expanded(name)).is_dir() or (not path.exists() and arrow.is_hub_name(name))
 
 
-def _read_file(config: DatasetConfig, name: str) -> Records:
+def _read_file(config: DatasetConfig, name: str) -> RecordStream:
     path = expanded(name)
     if path.exists() and not path.is_file():
         raise InputError(f"{name} is not a regular file; a run reads its data more than once")
@@ -97,7 +165,7 @@ def _unpacked(file: Any, head: bytes, name: str) -> Any:
     raise InputError(f"{name} is an Excel workbook or a zip archive; save the sheet as CSV, or unpack it")
 
 
-def _read_text(file: io.BufferedIOBase, config: DatasetConfig, name: str) -> Records:
+def _read_text(file: io.BufferedIOBase, config: DatasetConfig, name: str) -> RecordStream:
     rest = read_text(file, name)
     first = next(rest, "")
     pieces = chain([first], rest)

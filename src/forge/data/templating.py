@@ -380,5 +380,5 @@ def _with_arguments(message: Message, change: Callable[[int, Any], Any]) -> Mess
 
 
 def _squeezed(text: str) -> str:
-    """Without white space, which templates put in order."""
+    """The text without white space, which templates put in order."""
     return "".join(text.split())

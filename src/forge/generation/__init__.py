@@ -1,1 +1,1 @@
-"""Samples episodes. `engine` holds the protocol, which `torch_engine` and `vllm_engine` both follow."""
+"""Samples episodes. `engine` holds the protocol, which `embedded` and `vllm` both follow."""

@@ -1,15 +1,17 @@
-"""What the policy asks of an engine."""
+"""What the policy asks of an engine, and what both engines share: seeds, stop tokens and stop strings."""
 
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from forge.config import snapshot
 from forge.config.model import read_model_config
+from forge.data.tokenizer import load_tokenizer
 from forge.errors import BrokenReplica
 from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
@@ -57,7 +59,7 @@ class Engine(Protocol):
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """As `gather`, but an error comes only once all have ended, so that a second try meets none of the first."""
+    """Gather results, but raise only once all work has ended, so that a second try meets none of the first."""
     tasks = [asyncio.ensure_future(one) for one in work]
     await asyncio.gather(*tasks, return_exceptions=True)
     return [task.result() for task in tasks]
@@ -85,3 +87,35 @@ def stop_token_ids(model_folder: str, tokenizer_eos: int | None) -> frozenset[in
     if (path := Path(snapshot.model_folder(model_folder), "generation_config.json")).is_file():
         named.append(json.loads(path.read_bytes()).get("eos_token_id"))
     return frozenset(i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
+
+
+class StopStrings:
+    def __init__(self, tokenizer_folder: str, strings: tuple[str, ...]) -> None:
+        self._tokenizer = load_tokenizer(tokenizer_folder)
+        self._strings = strings
+        self.window = max(len(string.encode()) for string in strings) + 1
+        """How many tokens are read. One holds a byte at least, and decoding may change how the first starts."""
+        self._may_complete = cache(self._has_last_character)
+
+    def __call__(self, token_ids: Sequence[int]) -> bool:
+        """Whether the last of an episode's tokens completes one. It must be asked after every token."""
+        if not self._may_complete(token_ids[-1]):  # Decoding at every token would take longer than drawing it.
+            return False
+        text = self._decode(token_ids[-self.window :])
+        return any(string in text for string in self._strings)
+
+    def _has_last_character(self, token: int) -> bool:
+        """Whether a token has a stop string's last character, or a part of any character.
+
+        It is decoded twice over, as a first token loses its leading space.
+        """
+        text = self._decode([token, token])
+        return "\N{REPLACEMENT CHARACTER}" in text or any(string[-1] in text for string in self._strings)
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False)
+
+
+@cache
+def stop_strings_for(tokenizer_folder: str, strings: tuple[str, ...]) -> StopStrings | None:
+    return StopStrings(tokenizer_folder, strings) if strings else None

@@ -19,7 +19,7 @@ class EngineSpec:
     router_replay: bool = False
     compiled: bool = False
     cache_bytes: int | None = None
-    """Of each rank's KV cache. Without it vLLM fills its GPU, and the embedded engine has no limit."""
+    """The size of each rank's KV cache. Without it vLLM fills its GPU, and the embedded engine has no limit."""
     cache_tokens: int | None = None
     """How many tokens that is."""
     separate_worker: bool = False
@@ -28,10 +28,10 @@ class EngineSpec:
     def start(self, model: ModelSpec, config: PolicyConfig) -> Engine:
         max_batch_size = given(config.max_batch_size, USUAL_BATCH_SIZE)
         if self.name == "vllm":
-            from forge.generation.vllm_engine import VllmEngine
+            from forge.generation.vllm.engine import VllmEngine
 
             return VllmEngine(model, self, max_batch_size, config.engine_args)
 
-        from forge.generation.torch_engine import TorchEngine
+        from forge.generation.embedded.engine import TorchEngine
 
         return TorchEngine(model, max_batch_size, self.router_replay, self.compiled, self.cache_tokens)

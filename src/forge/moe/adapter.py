@@ -36,7 +36,7 @@ def load_class(name: str, wanted: str, branch: str) -> Any:
 
 
 def round_up(count: int, multiple: int) -> int:
-    """At least one `multiple`, as the kernels are not made for empty inputs."""
+    """A count rounded up to at least one `multiple`, as the kernels are not made for empty inputs."""
     return max(-(-count // multiple), 1) * multiple
 
 

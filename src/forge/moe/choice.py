@@ -5,9 +5,8 @@ from torch import Tensor
 
 from forge.errors import InputError
 from forge.moe import kernels
-from forge.moe.dispatcher import Dispatcher, Layout
+from forge.moe.dispatcher import Dispatcher, Layout, TorchDispatcher
 from forge.moe.exchange import agree_on_name, share
-from forge.moe.torch_dispatcher import TorchDispatcher
 from forge.observability import notice
 
 _TRIAL_TOKENS = 67

@@ -30,7 +30,10 @@ _NO_EXPERT = -1
 
 
 class DeepEpDispatcher(Adapter):
-    """Its buffers are queues of a fixed size, through which any number of tokens pass."""
+    """Dispatches through DeepEP's `Buffer`.
+
+    Its buffers are queues of a fixed size, through which any number of tokens pass.
+    """
 
     def __init__(self, layout: Layout, low_latency: bool = False) -> None:
         require_gpu_and_bfloat16(_NAME, layout)

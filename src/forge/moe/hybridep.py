@@ -25,7 +25,7 @@ from forge.moe.exchange import gather_objects
 
 _NAME = "hybridep"
 TOKEN_MULTIPLE = 64
-"""For each context-parallel rank."""
+"""Each context-parallel rank's tokens are padded to a multiple of this."""
 _CHANNEL_MULTIPLE, _EXPERT_MULTIPLE = 16, 4
 _LEAST_CAPACITY = 512
 # With fewer, the library aborts over a buffer of no bytes.

@@ -1,11 +1,11 @@
-"""Makes a model's own routers choose given experts.
+"""Router replay: records which experts a model's tokens go to, and makes its own routers choose given ones.
 
 A router scores all experts, takes the `topk`, and turns the winners' scores into weights. Only that `topk` is
 answered differently, so the weights are still the router's formula, and its parameters get their gradient.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,50 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from forge.errors import InputError
-from forge.moe.layers import expert_layer
-from forge.moe.recording import chosen_experts, experts_modules
+from forge.moe.layers import expert_layer, holds_experts
+
+Routed = Callable[[], np.ndarray]
+"""Call it after each forward pass, for the [tokens, layers, top_k] experts of that pass."""
 
 # What transformers calls the router, beside a module of experts.
 ROUTER_NAMES = ("gate", "router")
+
+
+def experts_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """A model's modules of experts by name, in the order of a `Routing`'s layers."""
+    found = {name: module for name, module in model.named_modules() if holds_experts(module)}
+    if not found:
+        raise InputError(
+            f"trainer.router_replay=true, but {type(model).__name__} has no experts on transformers' experts interface"
+        )
+    return found
+
+
+def chosen_experts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """[tokens, top_k], from the arguments of an experts module."""
+    experts = args[1] if len(args) > 1 else kwargs["top_k_index"]
+    return experts.flatten(0, -2)
+
+
+@contextmanager
+def recording(modules: Sequence[nn.Module]) -> Iterator[Routed | None]:
+    """Gives None when there are no `modules`."""
+    calls: list[tuple[nn.Module, Tensor]] = []
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((module, chosen_experts(args, kwargs)))
+
+    def take() -> np.ndarray:
+        by_module = dict(calls)
+        if not len(calls) == len(by_module) == len(modules):
+            raise InputError("trainer.router_replay=true needs a model that runs each layer of experts once a pass")
+        calls.clear()
+        return torch.stack([by_module[module] for module in modules], 1).int().cpu().numpy()
+
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+        yield take if modules else None
 
 
 class _Choosing(TorchFunctionMode):
@@ -123,7 +162,7 @@ class RouterReplay:
                 layer.wanted = layer.own_choice = layer.received = None
 
     def take_tally(self) -> tuple[int, int, list[str]]:
-        """Since the last call: the choices overruled, all choices, and the modules that got the wrong tokens."""
+        """The choices overruled, all choices, and the modules that got the wrong tokens, since the last call."""
         strayed, overruled = self._counts.T.tolist()
         choices, self._choices = self._choices, 0
         self._counts.zero_()

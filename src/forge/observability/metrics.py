@@ -62,14 +62,14 @@ class Records:
     notices: list[str] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """They travel with every group, and plain tuples pickle several times as fast as objects."""
+        """Records travel with every group, and plain tuples pickle several times as fast as objects."""
         return _unpickled, ({key: tuple(vars(one).values()) for key, one in self.metrics.items()}, self.notices)
 
     def add(self, key: str, new: Accumulator) -> None:
         self.include(key, new.reduce, new.count, new.total, new.low, new.high, new.squared_deviation)
 
     def include(self, key: str, reduce: Reduce, *figures: float) -> None:
-        """As `add`, with the accumulator's fields."""
+        """Add a value to a metric, given as an accumulator's fields."""
         if not (old := self.metrics.get(key)):
             self.metrics[key] = Accumulator(reduce, *figures)
         elif old.reduce is reduce:

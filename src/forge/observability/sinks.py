@@ -86,7 +86,7 @@ class TensorBoardSink:
 
 
 class WandbSink:
-    """Its history cannot be rewritten, so a step that is trained again keeps the row of its first time."""
+    """Logs to W&B, whose history cannot be rewritten: a step that is trained again keeps its first row."""
 
     def __init__(self, folder: Path, config: dict[str, Any], **options: Any) -> None:
         import wandb

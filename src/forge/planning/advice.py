@@ -43,7 +43,7 @@ def advise(config: TrainingConfig, gpus: int, excess: Callable[[Changes], float]
 
 
 def describe(changes: Changes) -> str:
-    """As on a command line."""
+    """The changes as they are typed on a command line."""
     text = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
     costs = "; ".join(_COSTS[key] for key in changes if key in _COSTS)
     return f"{text}  ({costs})" if costs else text

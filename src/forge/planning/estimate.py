@@ -1,12 +1,20 @@
-"""What a run needs of each device, and the same in words."""
+"""Adds up what the roles of a placed run need of each device, and says the same in words."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
+from forge.cluster.hosts import Gpu, Host
+from forge.config.model import find_model
+from forge.config.schema import Config, TrainingConfig
 from forge.planning.advice import Changes, describe
-from forge.planning.memory import GIB, Memory
-from forge.planning.mesh import Mesh
-from forge.planning.serving import Sync
+from forge.planning.memory import GIB, Compute, Memory, reference_memory, trainer_memory
+from forge.planning.mesh import ParallelDims
+from forge.planning.placement import Assignment, Placement
+from forge.planning.serving import MERGED, CacheNeeds, Sync, cache_needs, plan_sync, policy_memory
+from forge.planning.shape import Shape, read_shape
+from forge.weights.manifest import LIVE_SNAPSHOTS
 
 # Assumed, not measured: a CUDA context with its kernels, NCCL's buffers, and what torch's allocator holds unused.
 _CONTEXT = 0.75 * GIB
@@ -17,11 +25,11 @@ _UNUSED_SHARE = 0.1
 @dataclass(frozen=True)
 class Role:
     memory: Memory
-    """Of one rank."""
-    mesh: Mesh
+    """The memory of one rank."""
+    mesh: ParallelDims
     on_gpu: bool
     self_sizing: bool = False
-    """It sizes its cache to a share of the GPU, within which its overheads fall."""
+    """Whether the role sizes its cache to a share of the GPU, within which its overheads fall."""
 
     @property
     def unused(self) -> float:
@@ -114,3 +122,78 @@ def size(nbytes: float) -> str:
         if nbytes >= 1 << power:
             return f"{nbytes / (1 << power):.1f} {unit}"
     return f"{nbytes / 1024:.1f} KiB"
+
+
+@cache
+def _shape_of(name: str) -> Shape:
+    return read_shape(find_model(name, with_weights=False))
+
+
+class Footprint:
+    """Estimates one placement under any settings of speed and memory."""
+
+    def __init__(self, config: TrainingConfig, shape: Shape, assignment: Assignment, max_tokens: int) -> None:
+        """`max_tokens` is the longest sequence that the policy may get, which evaluation can make longer."""
+        self._shape, self._assignment, self._max_tokens = shape, assignment, max_tokens
+        self._frozen = {
+            role: _shape_of(one.model) if one.model else shape for role, one in config.frozen_models().items()
+        }
+        self._ranks = {role: config.roles()[role].ranks for role in ("trainer", *self._frozen)}
+        self._sync = None
+        if config.online and isinstance(assignment, Placement):
+            self._sync = plan_sync(config.online, shape, self._compute("policy"), assignment.engine, assignment.channel)
+        self._devices = self._kinds_of_device(config)
+
+    def cache_needs(self, config: Config) -> CacheNeeds:
+        assert isinstance(self._assignment, Placement)
+        capacity = min(device.capacity for device in self._devices if "policy" in device.tenants)
+        settings = (self._compute("policy"), self._assignment.engine, capacity, self._max_tokens)
+        return cache_needs(config, self._shape, *settings)
+
+    def estimate(self, config: TrainingConfig, cache_bytes: float = 0) -> Estimate:
+        """`cache_bytes` are those of the KV cache of one rank of the policy."""
+
+        def sharded(name: str, memory: Memory) -> Role:
+            return Role(
+                memory, ParallelDims.of(config.trainer.parallelism, self._ranks[name]), self._compute(name).on_gpu
+            )
+
+        shape, merges = self._shape, bool(self._sync and self._sync.holds == MERGED)
+        roles = {"trainer": sharded("trainer", trainer_memory(config, shape, self._compute("trainer"), merges))}
+        if (online := config.online) and isinstance(self._assignment, Placement):
+            engine, serving = self._assignment.engine, self._compute("policy")
+            memory = policy_memory(online, shape, serving, engine, self.cache_needs(online), cache_bytes)
+            fills = engine.name == "vllm" and not engine.gpu_sharers
+            roles["policy"] = Role(memory, ParallelDims(engine.tensor_parallel), serving.on_gpu, fills)
+        for role, own in self._frozen.items():
+            roles[role] = sharded(role, reference_memory(config, own, self._compute(role), self._ranks[role]))
+        return Estimate(roles, self._devices, self._sync)
+
+    def _compute(self, name: str) -> Compute:
+        own = self._assignment.roles[name]
+        return Compute(self._assignment.dtype, own.on_gpus, max(1, len(own.allocations[0][0].gpu_ids)))
+
+    def _kinds_of_device(self, config: TrainingConfig) -> list[Device]:
+        """The first of each kind.
+
+        Ranks take their allocation's GPUs in turn; those with none share their host's memory.
+        """
+        assignment, procs = self._assignment, {"trainer": config.actors.trainer.procs}
+        if isinstance(assignment, Placement):
+            procs["policy"] = assignment.engine.tensor_parallel
+        procs |= {role: config.roles()[role].procs for role in self._frozen}
+        tenants: dict[tuple[Host, Gpu | None], Counter[str]] = defaultdict(Counter)
+        for name, count in procs.items():
+            for allocation in assignment.roles[name].all_allocations:
+                gpus = allocation.gpus
+                for rank in range(count):
+                    tenants[allocation.host, gpus[rank % len(gpus)] if gpus else None][name] += 1
+        on_gpu = isinstance(assignment, Placement) and assignment.channel.on_gpu
+        snapshots = LIVE_SNAPSHOTS * self._sync.bytes if self._sync else 0
+        kinds: dict[object, Device] = {}
+        for (host, gpu), own in tenants.items():
+            name = f"GPU {gpu.id} on {host.name}" if gpu else f"the memory of {host.name}"
+            capacity = gpu.available if gpu else host.memory
+            held = snapshots * own["trainer"] // self._ranks["trainer"] if on_gpu or not gpu else 0
+            kinds.setdefault((capacity, *own.items()), Device(name, capacity, dict(own), held, bool(gpu)))
+        return list(kinds.values())

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from forge.cluster.hosts import Gpu, Host
+from forge.cluster.launchers.slurm_commands import job_settings
 from forge.config.schema import ProvisionerConfig, TrainingConfig
-from forge.controller.devices import Gpu
-from forge.controller.hosts import Host
-from forge.controller.launchers.slurm_script import job_settings
 from forge.errors import InputError, suggest
 
 USUAL_GPUS_PER_HOST = 8
 _USUAL_CORES = 16
-# What CUDA offers of each card, in GiB. Where two share a name, the larger comes first.
+# What CUDA offers of each GPU, in GiB. Where two share a name, the larger comes first.
 GPUS = {
     "h100-94gb": 93.0,
     "h100-80gb": 79.1,
@@ -29,7 +28,7 @@ _USUAL = {"h100": "h100-80gb"}
 @dataclass(frozen=True)
 class Hardware:
     gpu: Gpu | None
-    """None is this machine as it is."""
+    """The GPU of each host. None is this machine as it is."""
     gpus_per_host: int | None = None
     """Default: what the config asks its launcher for, or else what its roles suggest."""
     like: Host | None = None
@@ -71,18 +70,18 @@ class Hardware:
 
 
 def find_gpu(name: str) -> Gpu:
-    """By a name of `GPUS`, with or without its size; or any other card as its GiB, such as `48gib`."""
+    """A GPU by a name of `GPUS`, with or without its size; or any other GPU as its GiB, such as `48gib`."""
     name = name.lower()
     full = _USUAL.get(name) or next((known for known in GPUS if name in (known, known.partition("-")[0])), None)
     if full:
         return Gpu("0", full, int(GPUS[full] * (1 << 30)))
     if name.endswith("gib") and (size := name[:-3]).replace(".", "", 1).isdecimal() and float(size) > 0:
         return Gpu("0", name, int(float(size) * (1 << 30)))
-    raise InputError(f"--gpu={name} is not known; {suggest(name, GPUS)} (any other card is its memory, as in 48gib)")
+    raise InputError(f"--gpu={name} is not known; {suggest(name, GPUS)} (any other GPU is its memory, as in 48gib)")
 
 
 def asked_gpu(config: TrainingConfig, largest: bool = False) -> Gpu | None:
-    """The card that the trainer's mesh asks SLURM for. Its name may stand for several: the usual, or the `largest`."""
+    """The GPU that the trainer's mesh asks SLURM for. Its name may stand for several: the usual, or the `largest`."""
     asked = _asked_gpus(config.provisioner, config.actors.trainer.mesh_name or "trainer") or ""
     kind = asked.rpartition(":")[0].lower()
     matching = [name for name in GPUS if name.partition("-")[0] == kind]

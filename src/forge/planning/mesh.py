@@ -6,26 +6,25 @@ from itertools import product
 
 from forge.config.schema import ParallelismConfig, TrainingConfig
 from forge.errors import InputError
-from forge.planning.families import Settings, count_experts
-from forge.planning.shape import Count
+from forge.planning.shape import Count, Settings, count_experts
 
 _DEGREES = ("ep", "cp", "dp_replicate")
 
 
 @dataclass(frozen=True)
-class Mesh:
+class ParallelDims:
     ranks: int
     ep: int = 1
     cp: int = 1
     dp_replicate: int = 1
     experts: int = 0
-    """Of a layer."""
+    """The number of experts in a layer."""
 
     @staticmethod
-    def of(config: ParallelismConfig, ranks: int, experts: int = 0) -> "Mesh":
+    def of(config: ParallelismConfig, ranks: int, experts: int = 0) -> "ParallelDims":
         """The reference may have other ranks than the trainer, and takes of each degree what they allow."""
         copies = math.gcd(config.dp_replicate, ranks)
-        return Mesh(ranks, math.gcd(config.ep, ranks // copies), math.gcd(config.cp, ranks), copies, experts)
+        return ParallelDims(ranks, math.gcd(config.ep, ranks // copies), math.gcd(config.cp, ranks), copies, experts)
 
     @property
     def dp_shard(self) -> int:
@@ -84,11 +83,11 @@ def layout_problem(config: TrainingConfig, settings: Settings) -> str | None:
     return None
 
 
-def _asked(config: TrainingConfig) -> Mesh:
-    return Mesh(config.actors.trainer.ranks, *(getattr(config.trainer.parallelism, key) for key in _DEGREES))
+def _asked(config: TrainingConfig) -> ParallelDims:
+    return ParallelDims(config.actors.trainer.ranks, *(getattr(config.trainer.parallelism, key) for key in _DEGREES))
 
 
-def _mesh_problem(mesh: Mesh, settings: Settings, model: str = "the model") -> str | None:
+def _mesh_problem(mesh: ParallelDims, settings: Settings, model: str = "the model") -> str | None:
     ranks, experts, heads = f"the {mesh.ranks} trainer ranks", count_experts(settings), _heads(settings)
     if mesh.ranks % mesh.dp_replicate:
         return f"dp_replicate={mesh.dp_replicate} must divide {ranks}"
@@ -110,16 +109,16 @@ def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
-def _nearby(asked: Mesh, key: str, settings: Settings) -> str:
+def _nearby(asked: ParallelDims, key: str, settings: Settings) -> str:
     """The nearest values of `key` that work; or if other degrees are wrong too, the nearest whole layout."""
 
-    def changed(mesh: Mesh) -> list[str]:
+    def changed(mesh: ParallelDims) -> list[str]:
         return [degree for degree in _DEGREES if getattr(mesh, degree) != getattr(asked, degree)]
 
-    def distance(mesh: Mesh) -> tuple[int, float]:
+    def distance(mesh: ParallelDims) -> tuple[int, float]:
         return len(changed(mesh)), sum(abs(math.log(getattr(mesh, d) / getattr(asked, d))) for d in _DEGREES)
 
-    meshes = (Mesh(asked.ranks, *degrees) for degrees in product(_divisors(asked.ranks), repeat=3))
+    meshes = (ParallelDims(asked.ranks, *degrees) for degrees in product(_divisors(asked.ranks), repeat=3))
     working = sorted((mesh for mesh in meshes if not _mesh_problem(mesh, settings)), key=distance)
     if values := [getattr(mesh, key) for mesh in working if changed(mesh) == [key]]:
         return " or ".join(map(str, sorted(values[:2])))

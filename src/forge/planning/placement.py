@@ -1,19 +1,19 @@
-"""Decides each role's hosts, GPUs and threads, and settles the config's `auto` values from them."""
+"""Decides each role's hosts, GPUs and threads, and from them the engine, the dtype and the weights' channel."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from forge.cluster.hosts import GpuPool, Host, HostAllocation
+from forge.config import env
 from forge.config.schema import ActorConfig, Config, TrainingConfig
-from forge.controller.hosts import GpuPool, Host, Seat
-from forge.controller.provisioner import seats_in_use
+from forge.controller.provisioner import allocations_in_use
 from forge.errors import InputError
 from forge.generation.spec import EngineSpec
-from forge.generation.vllm_args import check_engine_args
+from forge.generation.vllm import check_engine_args
 from forge.observability import notice
-from forge.planning.transport import choose_channel
-from forge.weights.channel import ChannelSpec
+from forge.weights.channel import TORCHSTORE_INSTALL, ChannelSpec
 
 MAX_REWARD_WORKERS = 8
 MAX_THREADS_BESIDE_A_GPU = 8
@@ -21,23 +21,86 @@ MAX_THREADS_BESIDE_A_GPU = 8
 Meshes = Mapping[str, Sequence[Host]]
 
 
+def choose_channel(
+    config: Config, trainer: Sequence[HostAllocation], policy: Sequence[HostAllocation]
+) -> tuple[ChannelSpec, str]:
+    """The channel and why, given the trainer's allocations and each policy replica's."""
+    allocations, settings = (*trainer, *policy), config.weight_sync
+    hosts = list({allocation.host.name: allocation.host for allocation in allocations}.values())
+    transport, why = _settle(hosts) if settings.transport == "auto" else (settings.transport, "as configured")
+    if transport == "dcp":
+        return ChannelSpec("dcp", delta=settings.delta), f"DCP files in output_dir, {why}"
+    if transport == "torchstore":
+        return _torchstore(hosts, settings.delta, why)
+
+    if len(hosts) > 1:
+        raise InputError(
+            f"weight_sync.transport=shared_memory needs the trainer and the policy on one host, but they are on "
+            f"{_names(hosts)}; use auto, torchstore or dcp"
+        )
+    unused = "; nothing is sent, so weight_sync.delta has no effect" if settings.delta else ""
+    devices = {allocation.gpu_ids for allocation in allocations}
+    if len(devices) == 1 and len(devices.pop()) == 1:
+        why = "as the trainer and the policy share a GPU"
+        return ChannelSpec("shared_memory", on_gpu=True), f"CUDA IPC, {why}{unused}"
+    return ChannelSpec("shared_memory"), f"shared memory, {why}{unused}"
+
+
+def _settle(hosts: Sequence[Host]) -> tuple[str, str]:
+    if rdma := env.RDMA.value():
+        return "torchstore", f"as {env.RDMA.name}=1"
+    if len(hosts) == 1:
+        return "shared_memory", "as the trainer and the policy are on one host"
+    if rdma is False:
+        return "dcp", f"as {env.RDMA.name}=0"
+    if lacking := _without_torchstore(hosts):
+        return "dcp", f"as there is no TorchStore on {lacking}, which would be faster: {TORCHSTORE_INSTALL}"
+    return "torchstore", "as the trainer and the policy are on several hosts"
+
+
+def _torchstore(hosts: Sequence[Host], delta: bool, why: str) -> tuple[ChannelSpec, str]:
+    if lacking := _without_torchstore(hosts):
+        raise InputError(f"the weights go through TorchStore, {why}, but it is not on {lacking}: {TORCHSTORE_INSTALL}")
+    demanded, no_nic = env.RDMA.value(), _names([host for host in hosts if not host.rdma])
+    rdma, one_volume = not no_nic if demanded is None else demanded, env.HOSTMESH_V1.value() is False
+    reason = f"TorchStore over {'RDMABuffer' if rdma else 'RPC'}, {why}"
+    if demanded is False:
+        reason += f"; {env.RDMA.name}=0 rules out RDMA"
+    elif no_nic:
+        reason += f"; there is no RDMA NIC on {no_nic}" + (", so Monarch's RDMABuffer goes over TCP" if rdma else "")
+    if one_volume:
+        reason += f"; one volume beside the controller, as {env.HOSTMESH_V1.name}=0"
+    return ChannelSpec("torchstore", delta=delta, rdma=rdma, one_volume=one_volume), reason
+
+
+def _without_torchstore(hosts: Sequence[Host]) -> str:
+    """The controller needs it too, as it starts the store."""
+    everyone = [*hosts, Host.here()]
+    return _names([host for host in everyone if not {"torchstore", "pygtrie"} <= host.packages])
+
+
+def _names(hosts: Sequence[Host]) -> str:
+    names = list(dict.fromkeys(host.name for host in hosts))
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
 @dataclass(frozen=True)
 class Resources:
-    seats: tuple[tuple[Seat, ...], ...]
-    """For each replica, one on each of its hosts."""
+    allocations: tuple[tuple[HostAllocation, ...], ...]
+    """Each replica's allocations, one on each of its hosts."""
     threads: int
 
     @property
-    def all_seats(self) -> list[Seat]:
-        return [seat for replica in self.seats for seat in replica]
+    def all_allocations(self) -> list[HostAllocation]:
+        return [allocation for replica in self.allocations for allocation in replica]
 
     @property
     def on_gpus(self) -> bool:
-        return bool(self.seats[0][0].gpu_ids)
+        return bool(self.allocations[0][0].gpu_ids)
 
 
 @dataclass(frozen=True)
-class Seating:
+class Assignment:
     """Where the roles of any algorithm run."""
 
     roles: dict[str, Resources]
@@ -47,8 +110,8 @@ class Seating:
 
 
 @dataclass(frozen=True)
-class Placement(Seating):
-    """With what a policy needs."""
+class Placement(Assignment):
+    """An assignment with what a policy needs: its engine and the weights' channel."""
 
     engine: EngineSpec
     channel: ChannelSpec
@@ -65,23 +128,23 @@ def mesh_sizes(config: TrainingConfig) -> dict[str, int]:
     return sizes
 
 
-def place(asked: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Seating:
+def place(asked: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Assignment:
     """A `Placement` if the run has a policy. A role whose mesh is not in `meshes` runs on the controller's own host."""
-    seating = _seat_roles(asked, own_host, meshes)
+    assignment = _allocation_roles(asked, own_host, meshes)
     if not (config := asked.online):
-        return seating
-    roles = seating.roles
+        return assignment
+    roles = assignment.roles
     engine, why_engine = _engine(config, _policy_ranks(config), roles)
-    channel, why_channel = choose_channel(config, roles["trainer"].all_seats, roles["policy"].all_seats)
-    reasons = seating.reasons | {"policy.engine": why_engine, "weight_sync.transport": why_channel}
-    return Placement(roles, seating.dtype, reasons, engine, channel)
+    channel, why_channel = choose_channel(config, roles["trainer"].all_allocations, roles["policy"].all_allocations)
+    reasons = assignment.reasons | {"policy.engine": why_engine, "weight_sync.transport": why_channel}
+    return Placement(roles, assignment.dtype, reasons, engine, channel)
 
 
-def _seat_roles(config: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Seating:
+def _allocation_roles(config: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Assignment:
     with_models = config.model_roles()
     ranks = {role: settings.procs for role, settings in config.roles().items()}
     ranks |= {"policy": _policy_ranks(config.online)} if config.online else {}
-    pool = GpuPool(seats_in_use())
+    pool = GpuPool(allocations_in_use())
     roles = {}
     for role in dict.fromkeys([*with_models, *ranks]):
         settings = config.roles()[role]
@@ -90,47 +153,49 @@ def _seat_roles(config: TrainingConfig, own_host: Host, meshes: Meshes | None = 
         on_gpu = settings.with_gpus
         if on_gpu == "auto":
             on_gpu = role in with_models and any(host.gpus for host in sharers)
-        seats = tuple(tuple(pool.take(h, ranks[role], role) if on_gpu else Seat(h) for h in own) for own in hosts)
+        allocations = tuple(
+            tuple(pool.take(h, ranks[role], role) if on_gpu else HostAllocation(h) for h in own) for own in hosts
+        )
         cores = min(host.cores // (ranks[role] * replicas) for host, replicas in sharers.items())
-        roles[role] = Resources(seats, settings.threads or _threads(role, cores, on_gpu, role in with_models))
+        roles[role] = Resources(allocations, settings.threads or _threads(role, cores, on_gpu, role in with_models))
 
     dtype, why_dtype = _dtype(config, roles)
     _check_dispatcher(config, roles)
     _warn_of_collisions(own_host, roles)
-    return Seating(roles, dtype, {"trainer.dtype": why_dtype})
+    return Assignment(roles, dtype, {"trainer.dtype": why_dtype})
 
 
-def more_policy_seats(
+def more_policy_allocations(
     placement: Placement,
     hosts: Sequence[Host],
-    policy: Sequence[Seat],
-    in_use: Sequence[Seat],
+    policy: Sequence[HostAllocation],
+    in_use: Sequence[HostAllocation],
     per_host: int | None,
     wanted: int,
-) -> list[Seat]:
-    """Seats for new replicas, on the least used hosts and GPUs; fewer than `wanted` if there is no more room.
+) -> list[HostAllocation]:
+    """Allocations for new replicas, on the least used hosts and GPUs; fewer than `wanted` if there is no more room.
 
-    `policy` has the seats of the present replicas, and `in_use` those of every actor.
+    `policy` has the allocations of the present replicas, and `in_use` those of every actor.
     """
     engine, on_gpus = placement.engine, placement.roles["policy"].on_gpus
-    replicas, pool = Counter(seat.host for seat in policy), GpuPool(in_use)
+    replicas, pool = Counter(allocation.host for allocation in policy), GpuPool(in_use)
     # Such an engine takes nearly all of a GPU's memory, and a new one is started as the others were.
     owns_gpus = on_gpus and engine.name == "vllm" and not engine.gpu_sharers
 
     def load(host: Host) -> int:
-        """Of the busiest GPU that a replica would get."""
+        """The load of the busiest GPU that a replica would get."""
         return max(sorted(pool.users(host).values())[: engine.tensor_parallel], default=0) if on_gpus else 0
 
     def has_room(host: Host) -> bool:
         enough = not on_gpus or len(host.gpus) >= engine.tensor_parallel
         return enough and replicas[host] < (per_host or math.inf) and not (owns_gpus and load(host))
 
-    seats: list[Seat] = []
-    while len(seats) < wanted and (roomy := list(filter(has_room, hosts))):
+    allocations: list[HostAllocation] = []
+    while len(allocations) < wanted and (roomy := list(filter(has_room, hosts))):
         host = min(roomy, key=lambda host: (load(host), replicas[host]))
-        seats.append(pool.take(host, engine.tensor_parallel, "policy") if on_gpus else Seat(host))
+        allocations.append(pool.take(host, engine.tensor_parallel, "policy") if on_gpus else HostAllocation(host))
         replicas[host] += 1
-    return seats
+    return allocations
 
 
 def check_new_host(placement: Placement, host: Host) -> None:
@@ -180,8 +245,8 @@ def _dtype(config: TrainingConfig, roles: dict[str, Resources]) -> tuple[str, st
 
 def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[EngineSpec, str]:
     name, why, policy = config.policy.engine, "as configured", roles["policy"]
-    installed = all("vllm" in seat.host.packages for seat in policy.all_seats)
-    own_gpus = min((seat.gpu_ids for seat in policy.all_seats), key=len)
+    installed = all("vllm" in allocation.host.packages for allocation in policy.all_allocations)
+    own_gpus = min((allocation.gpu_ids for allocation in policy.all_allocations), key=len)
     compiled = config.trainer.resolved().compile
     if name == "auto":
         name = "vllm" if installed and own_gpus else "torch"
@@ -200,8 +265,10 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
     if 0 < len(own_gpus) < ranks:
         raise InputError(f"services.policy.procs={ranks} needs a GPU for each rank, and there are {len(own_gpus)}")
     check_engine_args(config.policy.engine_args)
-    replicas_on = Counter((seat.host, gpu) for seat in policy.all_seats for gpu in seat.gpu_ids)
-    pool = GpuPool([*seats_in_use(), *(seat for role in roles.values() for seat in role.all_seats)])
+    replicas_on = Counter((allocation.host, gpu) for allocation in policy.all_allocations for gpu in allocation.gpu_ids)
+    pool = GpuPool(
+        [*allocations_in_use(), *(allocation for role in roles.values() for allocation in role.all_allocations)]
+    )
     sharers = max(replicas_on.values()) if any(pool.users(host)[gpu] > 1 for host, gpu in replicas_on) else 0
     return EngineSpec(name, ranks, sharers, config.trainer.router_replay, compiled), f"vllm, {why}"
 
@@ -209,17 +276,21 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
 def _check_dispatcher(config: TrainingConfig, roles: dict[str, Resources]) -> None:
     name = config.trainer.backend.dispatcher
     package = {"fused": "triton", "deepep": "deep_ep", "hybridep": "deep_ep"}.get(name)
-    for seat in (seat for role in ("trainer", *config.frozen_models()) for seat in roles[role].all_seats):
-        if package and package not in seat.host.packages:
+    for allocation in (
+        allocation for role in ("trainer", *config.frozen_models()) for allocation in roles[role].all_allocations
+    ):
+        if package and package not in allocation.host.packages:
             raise InputError(
-                f"trainer.backend.dispatcher={name} needs the package {package}, which {seat.host.name} lacks; "
+                f"trainer.backend.dispatcher={name} needs the package {package}, which {allocation.host.name} lacks; "
                 "install it as docs/scaling.md says, or set the dispatcher to auto"
             )
 
 
 def _warn_of_collisions(own_host: Host, roles: dict[str, Resources]) -> None:
     """A worker on the controller's machine is a host of its own, `name:port`, whose GPUs may be the very same."""
-    on_gpus = [(role, seat.host) for role in roles for seat in roles[role].all_seats if seat.gpu_ids]
+    on_gpus = [
+        (role, allocation.host) for role in roles for allocation in roles[role].all_allocations if allocation.gpu_ids
+    ]
     beside = dict.fromkeys(role for role, host in on_gpus if host == own_host)
     leased = dict.fromkeys(role for role, host in on_gpus if host.name.startswith(f"{own_host.name}:"))
     if beside and leased:

@@ -13,7 +13,7 @@ def as_text(plan: _Data) -> str:
     """`plan` is what `forge plan --json` prints."""
     sections = {
         "Model": dict(_model(plan)),
-        "Placement": {name: _seats(role) for name, role in plan["roles"].items()},
+        "Placement": {name: _allocations(role) for name, role in plan["roles"].items()},
         "Chosen": plan["chosen"],
         "Mesh": {name: _mesh(role) for name, role in plan["roles"].items() if "mesh" in role},
         **{f"Memory of a {name} rank": dict(_memory(role)) for name, role in plan["roles"].items() if "memory" in role},
@@ -36,16 +36,20 @@ def _model(plan: _Data) -> Iterator[tuple[str, str]]:
     yield "parameters", f"{plan['parameters']:,}{experts}"
     yield "trained", f"{plan['trained_parameters']:,}"
     if gpu := plan["gpu"]:
-        seats = [seat for role in plan["roles"].values() for replica in role["replicas"] for seat in replica]
-        used = {(seat["host"], index) for seat in seats for index in seat["gpus"]}
+        allocations = [
+            allocation for role in plan["roles"].values() for replica in role["replicas"] for allocation in replica
+        ]
+        used = {(allocation["host"], index) for allocation in allocations for index in allocation["gpus"]}
         hosts = len({host for host, _ in used})
         yield "GPUs used", f"{len(used)} {gpu['name']} of {size(gpu['bytes'])}, on {_counted(hosts, 'host')}"
 
 
-def _seats(role: _Data) -> str:
+def _allocations(role: _Data) -> str:
     texts = []
-    for gpus, alike in groupby((seat for replica in role["replicas"] for seat in replica), lambda seat: seat["gpus"]):
-        first, *others = dict.fromkeys(seat["host"] for seat in alike)
+    for gpus, alike in groupby(
+        (allocation for replica in role["replicas"] for allocation in replica), lambda allocation: allocation["gpus"]
+    ):
+        first, *others = dict.fromkeys(allocation["host"] for allocation in alike)
         hosts = f"{first} to {others[-1]}" if others else first
         texts.append(f"{hosts}: " + (f"GPU{'s' * (len(gpus) > 1)} {','.join(gpus)}" if gpus else "CPU"))
     return f"{_counted(len(role['replicas']), 'replica')} of {_counted(role['ranks'], 'rank')} on {'; '.join(texts)}"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from forge.config.keys import given
-from forge.config.lora import sends_adapter
+from forge.config.model import sends_adapter
 from forge.config.schema import Config
 from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
-from forge.generation.vllm_args import LEAST_CACHE_BYTES
+from forge.generation.vllm import LEAST_CACHE_BYTES
 from forge.planning.memory import GIB, Compute, Memory
 from forge.planning.shape import Shape
 from forge.weights.channel import ChannelSpec
@@ -26,7 +26,7 @@ _GRAPHS = GIB
 @dataclass(frozen=True)
 class Sync:
     bytes: int
-    """To each of the policy's hosts."""
+    """The bytes that go to each of the policy's hosts."""
     holds: str
     rate: float
     """Bytes a second."""
@@ -57,14 +57,14 @@ class CacheNeeds:
     fixed_by: str = ""
     """Why the plan has no choice."""
     longest: float = 0
-    """For the longest sequence."""
+    """What the longest sequence needs."""
 
     def within(self, nbytes: float) -> float:
         return max(self.least, min(self.wanted, nbytes))
 
 
 def sequences_in_flight(config: Config) -> int:
-    """On one replica."""
+    """How many sequences one replica samples at once."""
     groups = config.prompts_per_step * (config.max_policy_age + 1) / config.services.policy.num_replicas
     return math.ceil(groups) * config.group_size
 
@@ -126,7 +126,7 @@ def _number(arguments: Mapping[str, Any], key: str) -> float | None:
 
 
 def _cached_numbers(shape: Shape, ranks: int) -> int:
-    """For each token. Ranks that outnumber the key heads repeat them."""
+    """How many numbers a rank caches for each token. Ranks that outnumber the key heads repeat them."""
     return max(1, shape.layers) * max(1, shape.key_heads // ranks) * (shape.key_width + shape.value_width)
 
 

@@ -14,9 +14,8 @@ from forge.config.keys import AUTO
 from forge.config.schema import Config, SameConfig
 from forge.generation.spec import USUAL_BATCH_SIZE
 from forge.planning.advice import Changes, changed
-from forge.planning.estimate import Estimate, size
-from forge.planning.footprint import Footprint
-from forge.planning.placement import Placement, Seating
+from forge.planning.estimate import Estimate, Footprint, size
+from forge.planning.placement import Assignment, Placement
 from forge.planning.serving import CacheNeeds, sequences_in_flight
 from forge.planning.shape import Shape
 from forge.planning.workload import run_seconds, step_tokens
@@ -28,7 +27,7 @@ _OFFLOAD_STATE, _OFFLOAD_INPUTS = "trainer.offload.state", "trainer.offload.acti
 
 @dataclass(frozen=True)
 class _Sizes:
-    """Of a micro-batch on one kind of device, in tokens."""
+    """The sizes of a micro-batch on one kind of device, in tokens."""
 
     efficient: int
     """Below it, recomputing blocks costs less than more and smaller passes do."""
@@ -70,21 +69,21 @@ _FEWER_COLLECTIVES = {
 @dataclass(frozen=True)
 class Tuning(Generic[SameConfig]):
     config: SameConfig
-    seating: Seating
-    """With the engine's settings, and the reasons for every choice."""
+    assignment: Assignment
+    """The roles' resources, with the engine's settings and the reasons for every choice."""
     estimate: Estimate
     trainer_bytes: int | None
     """The most that torch may take for a rank of the trainer, where other roles need the rest of its GPU."""
 
 
 class Tuner(Generic[SameConfig]):
-    def __init__(self, config: SameConfig, shape: Shape, seating: Seating, max_tokens: int = 0) -> None:
+    def __init__(self, config: SameConfig, shape: Shape, assignment: Assignment, max_tokens: int = 0) -> None:
         """The config's lengths are settled. `max_tokens` is the policy's limit, if evaluation has raised it."""
         self._given: SameConfig = config
         self._config: SameConfig = config
-        self._shape, self._seating = shape, seating
-        self._footprint = Footprint(config, shape, seating, max_tokens or config.batch_shape().longest)
-        self._on_gpu = seating.roles["trainer"].on_gpus
+        self._shape, self._assignment = shape, assignment
+        self._footprint = Footprint(config, shape, assignment, max_tokens or config.batch_shape().longest)
+        self._on_gpu = assignment.roles["trainer"].on_gpus
         self._sizes = _ON_A_GPU if self._on_gpu else _ON_A_CPU
         self._seconds = run_seconds(config, shape)
         self._reasons: dict[str, str] = {}
@@ -97,11 +96,11 @@ class Tuner(Generic[SameConfig]):
         self._choose_savings()
 
     def least(self) -> Estimate:
-        """With the smallest micro-batches that a run would fall back to. If this does not fit, nothing does."""
+        """The estimate with the smallest micro-batches that a run falls back to. If it does not fit, nothing does."""
         return self._estimate({TOKENS: min(self._budgets()[-1], _FEWEST_TOKENS), RECOMPUTED: True})
 
     def tightest(self) -> Estimate:
-        """With the least memory that the user's own values allow."""
+        """The estimate with the least memory that the user's own values allow."""
         return self._estimate(self._ladder()[-1])
 
     def tune(self) -> Tuning[SameConfig]:
@@ -113,9 +112,11 @@ class Tuner(Generic[SameConfig]):
         self._choose_collectives(cache_bytes)
         self._choose_microbatch(self._fastest(ladder, cache_bytes))
         estimate = self._estimate({}, cache_bytes)
-        seating = self._with_engine(int(cache_bytes)) if isinstance(self._seating, Placement) else self._seating
-        seating = replace(seating, reasons=seating.reasons | self._reasons)
-        return Tuning(self._config, seating, estimate, self._trainer_bytes(estimate))
+        assignment = (
+            self._with_engine(int(cache_bytes)) if isinstance(self._assignment, Placement) else self._assignment
+        )
+        assignment = replace(assignment, reasons=assignment.reasons | self._reasons)
+        return Tuning(self._config, assignment, estimate, self._trainer_bytes(estimate))
 
     def _is_auto(self, key: str) -> bool:
         return attrgetter(key)(self._given) == AUTO
@@ -132,7 +133,7 @@ class Tuner(Generic[SameConfig]):
         return self._footprint.estimate(changed(self._config, changes), cache_bytes)
 
     def _spare(self, estimate: Estimate, role: str) -> float:
-        """For each of the role's ranks, on its fullest device."""
+        """The spare bytes for each of the role's ranks, on its fullest device."""
         return min(
             (
                 (device.capacity * (_GPU_SHARE if device.is_gpu else _HOST_SHARE) - estimate.need(device))
@@ -151,7 +152,12 @@ class Tuner(Generic[SameConfig]):
         return next((rung for rung in rungs if self._fits(rung, cache_bytes)), self._ladder()[-1])
 
     def _choose_compiling(self) -> None:
-        hosts = [seat.host for role in self._seating.roles.values() for seat in role.all_seats if seat.gpu_ids]
+        hosts = [
+            allocation.host
+            for role in self._assignment.roles.values()
+            for allocation in role.all_allocations
+            if allocation.gpu_ids
+        ]
         length = f"the run is estimated at {self._seconds / 60:.1f} minutes"
         obstacles = {
             "as the trainer has no GPU": not self._on_gpu,
@@ -163,7 +169,7 @@ class Tuner(Generic[SameConfig]):
         self._choose("trainer.compile", not obstacle, obstacle or f"as {length}, which repays it")
 
     def _choose_batches(self, config: Config) -> None:
-        roles, in_flight = self._seating.roles, sequences_in_flight(config)
+        roles, in_flight = self._assignment.roles, sequences_in_flight(config)
         most = _LARGEST_BATCH if roles["policy"].on_gpus else USUAL_BATCH_SIZE
         rows = min(max(USUAL_BATCH_SIZE, math.ceil(in_flight / 16) * 16), most)
         self._choose("policy.max_batch_size", rows, f"as a replica has up to {in_flight:,} episodes in flight")
@@ -171,8 +177,8 @@ class Tuner(Generic[SameConfig]):
         self._cache = self._footprint.cache_needs(self._config.online)
 
     def _choose_scoring(self) -> None:
-        frozen = [self._seating.roles[role] for role in self._given.frozen_models()]
-        if on_gpus := [len(role.seats) for role in frozen if role.on_gpus]:
+        frozen = [self._assignment.roles[role] for role in self._given.frozen_models()]
+        if on_gpus := [len(role.allocations) for role in frozen if role.on_gpus]:
             groups = math.ceil(self._given.batch_shape().groups / max(on_gpus))
             self._choose("reference.groups_per_call", groups, "as a GPU waits for Python in a pass of one group")
         elif frozen:
@@ -180,13 +186,17 @@ class Tuner(Generic[SameConfig]):
 
     def _choose_pausing(self, config: Config) -> None:
         """Processes take turns on a GPU, so decode steps beside the trainer delay the prompts that would fill them."""
-        assert isinstance(self._seating, Placement)
+        assert isinstance(self._assignment, Placement)
         policy, trainer = (
-            {(seat.host.name, gpu) for seat in self._seating.roles[role].all_seats for gpu in seat.gpu_ids}
+            {
+                (allocation.host.name, gpu)
+                for allocation in self._assignment.roles[role].all_allocations
+                for gpu in allocation.gpu_ids
+            }
             for role in ("policy", "trainer")
         )
         is_large = self._shape.parameters.total >= _PARAMETERS_TO_FILL_A_GPU
-        fills_it = self._seating.engine.name == "vllm" and is_large and self._policy_cores() >= _CORES_FOR_A_WORKER
+        fills_it = self._assignment.engine.name == "vllm" and is_large and self._policy_cores() >= _CORES_FOR_A_WORKER
         obstacles = {
             "as the policy does not run on the trainer's GPUs alone": not policy or not policy <= trainer,
             "as nothing is sampled during training at age 0": config.max_policy_age == 0,
@@ -198,7 +208,7 @@ class Tuner(Generic[SameConfig]):
         self._choose("policy.pause_for_training", not obstacle, why)
 
     def _policy_cores(self) -> int:
-        return min(seat.host.cores for seat in self._seating.roles["policy"].all_seats)
+        return min(allocation.host.cores for allocation in self._assignment.roles["policy"].all_allocations)
 
     def _choose_savings(self) -> None:
         """The first with which the run fits; or else the one that comes nearest."""
@@ -222,10 +232,16 @@ class Tuner(Generic[SameConfig]):
         if settings.get(_OFFLOAD_INPUTS) and self._given.trainer.activation_checkpointing is False:
             return False
         offloaded = sum(estimate.roles["trainer"].memory.offloaded.values()) * self._given.actors.trainer.procs
-        return all(0 < offloaded < _HOST_SHARE * seat.host.memory for seat in self._seating.roles["trainer"].all_seats)
+        return all(
+            0 < offloaded < _HOST_SHARE * allocation.host.memory
+            for allocation in self._assignment.roles["trainer"].all_allocations
+        )
 
     def _budgets(self) -> list[int]:
-        """From the largest. Groups are cut only at this size, so it stays within a rank's share of a step."""
+        """Micro-batch sizes, largest first.
+
+        Groups are cut only at this size, so it stays within a rank's share of a step.
+        """
         if not self._is_auto(TOKENS):
             return [self._given.trainer.max_tokens_per_microbatch]
         most = self._sizes.most
@@ -286,8 +302,8 @@ class Tuner(Generic[SameConfig]):
                 self._choose(key, not faster, f"as {held} do not fit")
 
     def _with_engine(self, cache_bytes: int) -> Placement:
-        assert isinstance(self._seating, Placement) and self._config.online
-        engine, cache, policy = self._seating.engine, self._cache, self._seating.roles["policy"]
+        assert isinstance(self._assignment, Placement) and self._config.online
+        engine, cache, policy = self._assignment.engine, self._cache, self._assignment.roles["policy"]
         tokens = int(cache_bytes // cache.token_bytes)
         why = cache.fixed_by or ("as no more can be in flight" if cache_bytes >= cache.wanted else "the most that fit")
         self._reasons["policy's KV cache"] = f"{size(cache_bytes)} for {tokens:,} tokens, {why}"
@@ -308,7 +324,7 @@ class Tuner(Generic[SameConfig]):
             other = next(filter(choices.get, choices), None)
             self._reasons["vLLM's executor"] = other or "mp, which schedules a token while a worker launches the last"
             engine = replace(engine, separate_worker=not other)
-        return replace(self._seating, engine=engine)
+        return replace(self._assignment, engine=engine)
 
     def _trainer_bytes(self, estimate: Estimate) -> int | None:
         shared = any(d.is_gpu and "trainer" in d.tenants and len(d.tenants) > 1 for d in estimate.devices)

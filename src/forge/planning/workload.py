@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from forge.config.schema import TrainingConfig
 from forge.errors import InputError
-from forge.planning.families import Settings, count_experts
-from forge.planning.mesh import Mesh
-from forge.planning.shape import Shape
+from forge.planning.mesh import ParallelDims
+from forge.planning.shape import Settings, Shape, count_experts
 
 _FLOPS = 400e12
 _DECODED_BLOCK_S = 2e-4
@@ -50,7 +49,7 @@ def check_positions(config: TrainingConfig, settings: Settings) -> None:
         raise InputError(f"{keys} is {longest}, but {config.model} has {limit} positions")
 
 
-def fullest_passes(config: TrainingConfig, mesh: Mesh, groups: int | None = None) -> list[Workload]:
+def fullest_passes(config: TrainingConfig, mesh: ParallelDims, groups: int | None = None) -> list[Workload]:
     """Every prompt and response is as long as it may be, and micro-batches fill the budget if `groups` can.
 
     A sequence over the budget goes alone, which is a second kind of pass. `groups` defaults to a step's.

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from forge.rewards.answer import without_reasoning
 from forge.rewards.maths import math_reward
+from forge.rewards.maths.answers import without_reasoning
 
 
 def exact_match_reward(prompt: Any, response: str, target: Any, *, answer_text: str | None = None) -> float:

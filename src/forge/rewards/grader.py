@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from forge.errors import RunError
 from forge.observability import Reduce, notice, record_metric
-from forge.rewards.calling import Problem, Response
-from forge.rewards.loading import RewardSpec
-from forge.rewards.pool import RewardPool
-from forge.rewards.worker import Outcome
+from forge.rewards.functions import Problem, Response, RewardSpec
+from forge.rewards.pool import Outcome, RewardPool
 
 _KEY = "reward/evaluate_response"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from forge.config.imports import load_callable
 from forge.config.schema import LossConfig
+from forge.config.user_code import load_callable
 from forge.errors import InputError
 from forge.rl.types import Batch, Episode, Group
 

@@ -16,13 +16,11 @@ from forge.data.preferences import check_pairs, read_pairs
 from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
 from forge.data.rows import HEAD_ROWS, Row, eval_source, survey
 from forge.data.sources import data_files
-from forge.data.tokenizer import load_tokenizer
-from forge.data.turns import describe_tools
-from forge.environments.loading import UserCode
+from forge.data.tokenizer import describe_tools, load_tokenizer
+from forge.environments import UserCode
 from forge.errors import InputError
 from forge.observability import Reduce, record_metric
-from forge.rewards.calling import RewardFunction
-from forge.rewards.loading import configured_rewards
+from forge.rewards.functions import RewardFunction, configured_rewards
 from forge.rl.types import Batch, Episode, Group, Prompt, Sample, Slot
 from forge.rl.zero_variance import position_of
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from forge.config.imports import load_callable
 from forge.config.schema import LossConfig
+from forge.config.user_code import load_callable
 from forge.errors import InputError
 from forge.observability.metrics import Records, metric_scope
 
@@ -85,7 +85,7 @@ class Loss:
 
     def __init__(self, config: LossConfig, device: torch.device) -> None:
         self._config = config.resolved()
-        if not config.is_users:
+        if not config.is_custom:
             self._surrogate = SURROGATES[config.type]
             return
         self._function = load_callable(config.type, "the loss")

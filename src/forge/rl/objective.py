@@ -99,10 +99,10 @@ class PolicyObjective(Objective):
         super().__init__(config)
         self._settings = loss = config.loss.resolved()
         # Nothing is known of a user's loss or subclass, which may well have a gradient without an advantage.
-        is_custom = loss.is_users or type(self) is not PolicyObjective
+        is_custom = loss.is_custom or type(self) is not PolicyObjective
         self.entropy_gradient = bool(loss.entropy_bonus) or is_custom
         self.needs_advantages = not self.entropy_gradient
-        whole = loss.is_users or loss.type == "gspo" or loss.off_policy_mask_threshold is not None
+        whole = loss.is_custom or loss.type == "gspo" or loss.off_policy_mask_threshold is not None
         self.unit = "episode" if whole else "sample"
 
     def setup(self, device: device) -> None:

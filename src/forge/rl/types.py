@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from forge.data.rows import Row
-from forge.environments.protocol import Reply
+from forge.environments import Reply
 from forge.observability.metrics import Records, metric_scope
 
 _UNREAD = Reply("", "")

@@ -12,11 +12,11 @@ from typing import Any
 from forge.config.schema import Config
 from forge.data.rows import Row
 from forge.data.templating import tool_name
-from forge.environments.protocol import Reply
-from forge.environments.responder import Dialogue
+from forge.environments import Reply
 from forge.generation.engine import all_of, derive_seed
 from forge.observability import metrics, record_metric
 from forge.rl.types import Completion, Episode, Sampler
+from forge.rollouts.responder import Dialogue
 
 Answer = Callable[[Dialogue, Reply, bool], Awaitable[tuple[Dialogue, list[dict[str, Any]] | None, metrics.Records]]]
 """The environment role's endpoint."""

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from forge.config.loading import load_config
+from forge.config.loading import load_config, read_config_text
 from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
-from forge.config.yaml_text import read_config_text
 from forge.controller import ForgeActor
 from forge.errors import InputError, suggest
 from forge.rl.datasets import Dataset, Prompts

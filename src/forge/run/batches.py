@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from forge.clock import Changes
 from forge.config.schema import Config
-from forge.controller.changes import Changes
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.rl.types import Batch, Group, Slot
 
@@ -145,7 +145,7 @@ class ReplayBuffer(Batches):
             *self._unsent
         ]  # The buffer answers in order, so it has all that were sent before now, and no later one.
         with suppress(ReplicaFailure):  # Its groups have then gone with it, and a resumed run samples them again.
-            return (await self._roles["replay_buffer"].crew.choose().call("after", step))[0] + unsent
+            return (await self._roles["replay_buffer"].replica_set.choose().call("after", step))[0] + unsent
         return unsent
 
     def lacking(self) -> str:

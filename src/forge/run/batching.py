@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from forge.controller.changes import Changes
-from forge.controller.service import Service
+from forge.clock import Changes
+from forge.controller.handles import Service
 from forge.rl.types import Completion, Group, Slot
 from forge.rollouts.sampler import SamplerCall
 
@@ -75,7 +75,7 @@ class LockstepBatcher:
         self._waiting = []
         members.sort(key=lambda member: member[0])
         calls, results = [call for _, call, _ in members], [result for *_, result in members]
-        size = -(-len(calls) // max(len(self._policy.crew.serving), 1))  # The run may have been given replicas.
+        size = -(-len(calls) // max(len(self._policy.replica_set.serving), 1))  # The run may have been given replicas.
         parts = (self._policy.generate_together.route(calls[i : i + size]) for i in range(0, len(calls), size))
         try:
             _resolve(results, [completions for part in await asyncio.gather(*parts) for completions in part])

@@ -13,7 +13,7 @@ from forge.planning.advice import GPUS_PER_HOST, Changes, advise, changed
 from forge.planning.estimate import Device, Estimate, remedies
 from forge.planning.hardware import Hardware, asked_gpu
 from forge.planning.mesh import layout_problem
-from forge.planning.placement import Seating, mesh_sizes, place
+from forge.planning.placement import Assignment, mesh_sizes, place
 from forge.planning.shape import Shape, listed_shape, read_shape
 from forge.planning.tuning import Tuner, Tuning
 
@@ -22,7 +22,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|memory for the cach
 _SAVING = 0.2
 
 
-def seat_on(config: TrainingConfig, hardware: Hardware) -> Seating:
+def assign_on(config: TrainingConfig, hardware: Hardware) -> Assignment:
     return place(config, *hardware.hosts(config, mesh_sizes(config)))
 
 
@@ -43,22 +43,22 @@ def find_remedies(
             return math.inf
         try:
             validate(tried)
-            seating = seat_on(
+            assignment = assign_on(
                 tried, replace(hardware, gpus_per_host=changes.get(GPUS_PER_HOST, hardware.gpus_per_host))
             )
-            return measure(Tuner(tried, shape, seating).tightest())
+            return measure(Tuner(tried, shape, assignment).tightest())
         except InputError:
             return math.inf
 
     return advise(config, gpus, excess)
 
 
-def fit(config: SameConfig, folder: str, seating: Seating, max_tokens: int = 0) -> Tuning[SameConfig] | None:
+def fit(config: SameConfig, folder: str, assignment: Assignment, max_tokens: int = 0) -> Tuning[SameConfig] | None:
     """The fastest settings that fit, or a refusal. There are none for a family that the plan does not know, on CPUs."""
-    hardware = _hardware_of(seating)
+    hardware = _hardware_of(assignment)
     if not (shape := read_shape(folder) if hardware.gpu else listed_shape(folder)):
         return None
-    tuner = Tuner(config, shape, seating, max_tokens)
+    tuner = Tuner(config, shape, assignment, max_tokens)
     least, tightest = tuner.least(), tuner.tightest()
     if tightest.excess:
         advice = remedies(_for_a_run(find_remedies(config, shape, hardware)))
@@ -74,19 +74,19 @@ def fit(config: SameConfig, folder: str, seating: Seating, max_tokens: int = 0) 
 def check_asked_gpus(config: SameConfig, folder: str) -> None:
     """Before the wait in a queue, refuse a run that cannot fit the kind of GPU that it asks for, if it names one."""
     if (gpu := asked_gpu(config, largest=True)) and listed_shape(folder):
-        fit(config, folder, seat_on(config, Hardware(gpu)))
+        fit(config, folder, assign_on(config, Hardware(gpu)))
 
 
-def explain_out_of_memory(error: str, config: SameConfig, folder: str, seating: Seating) -> str:
+def explain_out_of_memory(error: str, config: SameConfig, folder: str, assignment: Assignment) -> str:
     """Lines to put after the text of an error. There are none unless a GPU's memory ran out."""
-    hardware = _hardware_of(seating)
+    hardware = _hardware_of(assignment)
     if not (_OUT_OF_MEMORY.search(error) and hardware.gpu and hardware.gpu.memory):
         return ""
     try:
         shape = read_shape(folder)
     except (InputError, OSError):  # The run's own error matters more.
         return ""
-    tuner = Tuner(config, shape, seating)
+    tuner = Tuner(config, shape, assignment)
     tightest = tuner.tightest()
 
     def fullness(plan: Estimate, device: Device) -> float:
@@ -114,9 +114,14 @@ def _for_a_run(advice: list[Changes]) -> list[Changes]:
     return [changes for changes in advice if GPUS_PER_HOST not in changes]
 
 
-def _hardware_of(seating: Seating) -> Hardware:
+def _hardware_of(assignment: Assignment) -> Hardware:
     """Hosts like the one whose GPUs in use have the least room. Those of a host that is only assumed have no memory."""
-    used = [(gpu, seat.host) for role in seating.roles.values() for seat in role.all_seats for gpu in seat.gpus]
+    used = [
+        (gpu, allocation.host)
+        for role in assignment.roles.values()
+        for allocation in role.all_allocations
+        for gpu in allocation.gpus
+    ]
     if not used:
         return Hardware(None)
     gpu, host = min(used, key=lambda pair: pair[0].available)

@@ -16,7 +16,7 @@ from forge import clock
 from forge.config.paths import with_folder_names
 from forge.config.schema import TrainingConfig
 from forge.config.stored import stored
-from forge.controller.handle import ActorHandle
+from forge.controller.handles import ActorHandle
 from forge.controller.replica import ReplicaFailure
 from forge.data.tokenizer import read_chat_template
 from forge.errors import InputError, RunError

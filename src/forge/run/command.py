@@ -15,10 +15,10 @@ from typing import NoReturn, TextIO
 
 from monarch.actor import ActorError
 
+from forge.cluster.monarch_setup import keep_exit_status
 from forge.config import snapshot
 from forge.config.loading import load_config, refuse_unknown
 from forge.config.paths import with_folder_names
-from forge.controller.exiting import keep_exit_status
 from forge.errors import InputError, RunError
 from forge.observability.console import Console, printable
 from forge.observability.logs import redirect_output
@@ -112,7 +112,7 @@ async def _supervise(plan: Plan, folder: RunFolder, out: TextIO, err: TextIO) ->
         traceback.print_exc()
         state, (status, message) = "failed", _explain(error, folder)
         placed = supervisor.plan if supervisor else plan
-        message += explain_out_of_memory(message, placed.config, plan.model.folder, placed.seating)
+        message += explain_out_of_memory(message, placed.config, plan.model.folder, placed.assignment)
 
     # A closed terminal must not cost the status file, nor a full disk the message or the exit status.
     with suppress(OSError):

@@ -7,8 +7,7 @@ from statistics import fmean
 
 from forge.actors.reward import Answers, with_scores
 from forge.config.schema import TrainingConfig
-from forge.controller.handle import ActorHandle
-from forge.controller.service import Service
+from forge.controller.handles import ActorHandle, Service
 from forge.observability import metrics, record_metric
 from forge.rl.types import Batch, Group
 

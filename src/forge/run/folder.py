@@ -19,8 +19,8 @@ from forge.config.loading import to_yaml
 from forge.config.model import ModelSpec
 from forge.config.paths import expanded, following
 from forge.config.schema import TrainingConfig
-from forge.controller.agent import ProcessInfo
 from forge.controller.restarts import FaultEvent
+from forge.controller.sidecar import ProcessInfo
 from forge.errors import InputError
 from forge.rl.types import Group, Sample
 from forge.run import resume

@@ -9,14 +9,12 @@ from dataclasses import astuple, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from forge.config.data_version import DataVersion
+from forge.config.input_files import DataVersion, ModelFiles, OpenedFiles, written_files
 from forge.config.model import ModelSpec, weights_checksum
-from forge.config.model_files import ModelFiles
-from forge.config.opened_files import OpenedFiles, written_files
 from forge.config.paths import WorkingFolder, expanded
 from forge.config.schema import TrainingConfig
-from forge.config.snapshot import Snapshot
-from forge.config.user_modules import files_read_on_import, read_user_modules
+from forge.config.snapshot import InputSnapshot
+from forge.config.user_code import files_read_on_import, read_user_modules
 from forge.data.sources import data_files
 from forge.errors import InputError
 from forge.run.algorithm import apps
@@ -26,7 +24,7 @@ _MAX_NAMED = 5
 _TOKEN = re.compile(rb"(?<=change-)[0-9a-f]{12}")
 
 
-def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: ModelSpec | None = None) -> Snapshot:
+def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: ModelSpec | None = None) -> InputSnapshot:
     """Read the user's code and chat template as they are now, and note the versions of the data and the model.
 
     `programs` are the files that define the algorithm.
@@ -45,7 +43,7 @@ def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: Model
         small = ModelFiles.of(model.folder, model.tokenizer_folder, not template) if model else ModelFiles()
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
-    return Snapshot(files, named, data, WorkingFolder.here(), small, opened)
+    return InputSnapshot(files, named, data, WorkingFolder.here(), small, opened)
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class InputDigests:
     """Of each file that the user's code reads as it is imported."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, environment: dict[str, str], frozen: Sequence[str]) -> "InputDigests":
+    def of(cls, snapshot: InputSnapshot, environment: dict[str, str], frozen: Sequence[str]) -> "InputDigests":
         code = {
             path: hashlib.sha256(_TOKEN.sub(b"", text)).hexdigest() for path, text in sorted(snapshot.files.items())
         }

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from forge.clock import Changes
 from forge.config.schema import Config, TrainingConfig
 from forge.controller import Provisioner
-from forge.controller.agent import ProcessInfo
-from forge.controller.changes import Changes
 from forge.controller.restarts import FaultEvent
+from forge.controller.sidecar import ProcessInfo
 from forge.observability import Reduce, Tracer, metrics, record_metric
 from forge.observability.console import Console
 from forge.observability.sinks import Sink
-from forge.observability.spans import SpanLog
+from forge.observability.tracer import SpanLog
 from forge.rl.types import Batch
 from forge.rl.zero_variance import truncation_advice
 from forge.run.evaluation import HeldOutAnswers, HeldOutLoss

@@ -28,8 +28,10 @@ async def check_parity(plan: Plan, roles: Mapping[str, Any], step: int) -> str:
     prompts = _probes(plan, await roles["dataset"].prompt.call_one(Slot(step + 1, 0)))
     sampled: list[tuple[Replica, Group]] = []
     while not sampled:
-        await roles["policy"].crew.wait_for_one()
-        answers = await asyncio.gather(*(_sample(plan, replica, prompts) for replica in roles["policy"].crew.serving))
+        await roles["policy"].replica_set.wait_for_one()
+        answers = await asyncio.gather(
+            *(_sample(plan, replica, prompts) for replica in roles["policy"].replica_set.serving)
+        )
         sampled = [pair for pairs in answers for pair in pairs]
     measured, *_ = (await roles["trainer"].measure_parity.call([group for _, group in sampled])).values()
 

@@ -7,26 +7,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from forge.cluster.hosts import Gpu, Host, torch_has_cuda, visible_gpus
+from forge.cluster.launchers import load_launcher
 from forge.config import env
-from forge.config.imports import load_callable
-from forge.config.lora import sends_adapter
-from forge.config.model import ModelSpec, check_stored_types, find_model, find_tokenizer, read_model_config
+from forge.config.model import (
+    ModelSpec,
+    check_stored_types,
+    find_model,
+    find_tokenizer,
+    read_model_config,
+    sends_adapter,
+)
 from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
-from forge.config.source_check import check_function
-from forge.controller.devices import Gpu, torch_has_cuda, visible_gpus
-from forge.controller.hosts import Host
-from forge.controller.launchers import load_launcher
-from forge.data.measuring import in_a_worker
+from forge.config.user_code import check_function, load_callable
+from forge.data.prompts import in_a_worker
 from forge.data.tokenizer import read_chat_template, require_same_vocabulary
 from forge.errors import InputError
 from forge.observability import notice
-from forge.observability.gate_syntax import parse_gate
+from forge.observability.gates import parse_gate
 from forge.observability.sinks import enabled_sinks
 from forge.planning.mesh import check_layout
-from forge.planning.placement import Meshes, Placement, Seating, mesh_sizes, place
+from forge.planning.placement import Assignment, Meshes, Placement, mesh_sizes, place
 from forge.planning.workload import context_length
-from forge.rewards.loading import configured_rewards
+from forge.rewards.functions import configured_rewards
 from forge.rl.datasets import Dataset
 from forge.run import resume
 from forge.run.algorithm import Algorithm
@@ -44,7 +48,7 @@ class Plan:
     config: Any
     """What the roles are given, with those settled once the hosts are known."""
     model: ModelSpec
-    seating: Seating
+    assignment: Assignment
     """Under a launcher it is on assumed hosts, until `on_hosts` puts it on the real ones."""
     reasons: dict[str, str]
     """For the keys of the experiment that were `auto`."""
@@ -59,8 +63,8 @@ class Plan:
     @property
     def placement(self) -> Placement:
         """Of a run that has a policy."""
-        assert isinstance(self.seating, Placement)
-        return self.seating
+        assert isinstance(self.assignment, Placement)
+        return self.assignment
 
     @property
     def in_lockstep(self) -> bool:
@@ -103,7 +107,7 @@ def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
 
 
 def _check_code(config: Config) -> None:
-    if config.loss.is_users:
+    if config.loss.is_custom:
         check_function(config.loss.type, "the loss", ("tokens", "config"))
     for name, what, parameters in (
         (config.rollout, "the rollout", ("row", "sampler")),
@@ -127,7 +131,7 @@ def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
     placement = place(plan.asked, own_host, meshes)
     placed = _placed(plan, placement)
     if tuning := fit(plan.asked, plan.model.folder, placement, plan.model.max_tokens):
-        placed = replace(placed, config=tuning.config, seating=tuning.seating, trainer_bytes=tuning.trainer_bytes)
+        placed = replace(placed, config=tuning.config, assignment=tuning.assignment, trainer_bytes=tuning.trainer_bytes)
     if plan.config.online and plan.config.policy.engine_args and placed.placement.engine.name != "vllm":
         notice("policy.engine_args are for vLLM, and this run uses the torch engine")
     for role in plan.config.model_roles()[1:]:
@@ -137,14 +141,14 @@ def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
     return placed
 
 
-def _placed(plan: Plan, placement: Seating) -> Plan:
+def _placed(plan: Plan, placement: Assignment) -> Plan:
     """The hosts settle the dtype and the engine, and the engine what a sync holds."""
     config, model = plan.asked, plan.model
     model_type = read_model_config(model.folder).get("model_type", "")
     engine = placement.engine.name if isinstance(placement, Placement) else ""
     only_adapter = config.online and sends_adapter(config, engine, model_type)
     model = replace(model, dtype=placement.dtype, synced_adapter=config.trainer.lora if only_adapter else None)
-    return replace(plan, model=model, seating=placement)
+    return replace(plan, model=model, assignment=placement)
 
 
 def shared_paths(plan: Plan) -> list[Path]:

@@ -17,7 +17,7 @@ import yaml
 from forge.config.keys import AUTO, REQUIRED, keys_with
 from forge.config.paths import IN_MEMORY, expanded
 from forge.config.schema import LossConfig, SameConfig, TrainingConfig
-from forge.config.snapshot import Snapshot
+from forge.config.snapshot import InputSnapshot
 from forge.config.stored import environment_digests, resolved
 from forge.errors import InputError
 from forge.observability import notice
@@ -46,7 +46,7 @@ def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]
     return changed(config, changes), {key: f"{value}, as the run started with it" for key, value in changes.items()}
 
 
-def fixed_environment(config: TrainingConfig, snapshot: Snapshot) -> dict[str, str]:
+def fixed_environment(config: TrainingConfig, snapshot: InputSnapshot) -> dict[str, str]:
     """The digests of the keys that come from the environment and may not change. Data in files may move."""
     free = keys_with(config, "may_change") + ["dataset.path"] * bool(snapshot.data.digests)
     return {key: digest for key, digest in environment_digests(config).items() if not _is_within(key, free)}

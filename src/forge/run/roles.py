@@ -32,7 +32,7 @@ def _constructor(role: str, plan: Plan) -> tuple[type[ForgeActor], tuple[Any, ..
         case "policy":
             return PolicyActor, (model, plan.placement.engine, plan.placement.channel)
         case "reward_actor":
-            return RewardActor, (plan.seating.roles[role].threads, model.tokenizer_folder)
+            return RewardActor, (plan.assignment.roles[role].threads, model.tokenizer_folder)
         case "environment":
             return EnvironmentActor, ()
         case "replay_buffer":
@@ -53,12 +53,12 @@ async def start_roles(
 
     async def start(role: str) -> None:
         (actor_class, arguments), settings = _constructor(role, plan), config.roles()[role]
-        resources = plan.seating.roles[role]
+        resources = plan.assignment.roles[role]
         options = actor_class.options(
             role=role,
             # The policy is one actor; vLLM starts a worker for each of its ranks.
             procs=1 if role == "policy" else settings.procs,
-            seats=resources.seats,
+            allocations=resources.allocations,
             restarts=restarts,
             prepare=prepare.get(role),
             repeatable=role != "trainer",

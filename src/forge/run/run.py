@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from forge.actors.reward import Answers, with_scores
-from forge.config.imports import load_callable
 from forge.config.keys import given
+from forge.config.user_code import load_callable
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.errors import InputError
+from forge.models.packing import shard_batch
 from forge.observability import Tracer, metrics
 from forge.rl.types import Batch, Episode, Group, Prompt, Rollout, Slot
 from forge.rl.zero_variance import DynamicSampling, IdleSteps
@@ -24,7 +25,6 @@ from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, is_due
 from forge.run.logger import RunLogger
 from forge.run.preflight import Plan
 from forge.run.weight_sync import Snapshot, WeightSync
-from forge.training.packing import shard_batch
 
 
 class Run:
@@ -61,7 +61,7 @@ class Run:
 
     def _batcher(self, role: Any) -> Batcher:
         size = given(self.config.reference.groups_per_call, 1)
-        return Batcher(role.score_together.route, size, lambda: len(role.crew.serving))
+        return Batcher(role.score_together.route, size, lambda: len(role.replica_set.serving))
 
     def _choose_rollout(self) -> Rollout:
         if self.config.rollout:
@@ -97,7 +97,9 @@ class Run:
         with metrics.metric_scope(step):
             ranks, updates = config.actors.trainer.ranks, config.updates_per_batch
             shards = shard_batch(batch, self._objective, config.trainer, ranks, updates)
-        pausing = self.policy.crew.serving if self.policy and given(config.policy.pause_for_training, False) else []
+        pausing = (
+            self.policy.replica_set.serving if self.policy and given(config.policy.pause_for_training, False) else []
+        )
         try:
             await _set_paused(pausing, True)
             await self.trainer.train_step.scatter(shards)

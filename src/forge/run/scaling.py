@@ -9,29 +9,29 @@ from pathlib import Path
 
 from monarch.actor import ActorError
 
+from forge.cluster.cluster import Cluster
+from forge.cluster.hosts import Host, HostAllocation
 from forge.config.schema import Config
-from forge.controller.cluster import Cluster
-from forge.controller.hosts import Host, Seat
-from forge.controller.provisioner import seats_in_use
-from forge.controller.service import Service
+from forge.controller.handles import Service
+from forge.controller.provisioner import allocations_in_use
 from forge.errors import InputError, RunError
-from forge.planning.placement import Placement, check_new_host, more_policy_seats
-from forge.run.mailbox import Mailbox, Request
+from forge.planning.placement import Placement, check_new_host, more_policy_allocations
+from forge.run.control_channel import ControlChannel, ControlRequest
 
 
 class Requests:
     """Answers `forge scale` until `aclose`. Only a `Scaler` has anything to grant."""
 
     def __init__(self, folder: Path) -> None:
-        self._mailbox = Mailbox(folder)
-        self._serving = asyncio.create_task(self._mailbox.serve(self._handle))
+        self._control_channel = ControlChannel(folder)
+        self._serving = asyncio.create_task(self._control_channel.serve(self._handle))
 
     async def aclose(self) -> None:
         self._serving.cancel()
         await asyncio.wait([self._serving])
-        self._mailbox.close()
+        self._control_channel.close()
 
-    async def _handle(self, request: Request) -> str:
+    async def _handle(self, request: ControlRequest) -> str:
         raise InputError("this run has no policy to scale")
 
 
@@ -48,10 +48,10 @@ class Scaler(Requests):
         super().__init__(folder)
 
     def connect(self, placement: Placement, policy: Service) -> None:
-        self._placement, self._policy = placement, policy.crew
+        self._placement, self._policy = placement, policy.replica_set
         self._connected.set()
 
-    async def _handle(self, request: Request) -> str:
+    async def _handle(self, request: ControlRequest) -> str:
         if type(wanted := request.content.get("policy")) is not int or wanted < 1:
             raise InputError(f"policy={wanted} must be a whole number above 0")
         if not self._connected.is_set():
@@ -59,7 +59,7 @@ class Scaler(Requests):
             await self._connected.wait()
         if not request.path.exists():
             raise RunError("the request was withdrawn")
-        had = len(self._policy.seats)
+        had = len(self._policy.allocations)
         try:
             if wanted > had:
                 await self._grow(wanted - had, request)
@@ -71,37 +71,43 @@ class Scaler(Requests):
             self._tell(f"not scaled to policy={wanted}: {text}")
             raise (InputError if isinstance(cause, InputError) else RunError)(text) from None
         finally:
-            self._cluster.give_back_added(keep={seat.host for seat in seats_in_use()})
+            self._cluster.give_back_added(keep={allocation.host for allocation in allocations_in_use()})
         self._tell(self._count())
         return self._count()
 
     def _count(self) -> str:
-        replicas = len(self._policy.seats)
+        replicas = len(self._policy.allocations)
         return f"policy has {replicas} replica{'s' * (replicas != 1)}"
 
-    async def _grow(self, more: int, request: Request) -> None:
-        """Nothing starts unless all have a seat. Those that do start stay, even if others cannot."""
-        if len(seats := self._free_seats(more)) < more and self._settings.hosts and not self._cluster.is_local:
-            await self._add_hosts(math.ceil((more - len(seats)) / self._settings.replicas_per_host), request)
-            seats = self._free_seats(more)
-        if len(seats) < more:
+    async def _grow(self, more: int, request: ControlRequest) -> None:
+        """Nothing starts unless all have an allocation. Those that do start stay, even if others cannot."""
+        if (
+            len(allocations := self._free_allocations(more)) < more
+            and self._settings.hosts
+            and not self._cluster.is_local
+        ):
+            await self._add_hosts(math.ceil((more - len(allocations)) / self._settings.replicas_per_host), request)
+            allocations = self._free_allocations(more)
+        if len(allocations) < more:
             raise InputError(
-                f"there is room for {len(seats)} more, not {more}: each vLLM replica of this run takes the memory "
-                f"of {self._placement.engine.tensor_parallel} whole GPU(s), and too few are free"
+                f"there is room for {len(allocations)} more, not {more}: each vLLM replica of this run takes the "
+                f"memory of {self._placement.engine.tensor_parallel} whole GPU(s), and too few are free"
             )
-        request.say(f"starting {more} on {', '.join(dict.fromkeys(seat.host.name for seat in seats))}")
-        starts = [self._policy.add(next(self._indices), [seat]) for seat in seats]
+        request.say(
+            f"starting {more} on {', '.join(dict.fromkeys(allocation.host.name for allocation in allocations))}"
+        )
+        starts = [self._policy.add(next(self._indices), [allocation]) for allocation in allocations]
         for error in filter(None, await asyncio.gather(*starts, return_exceptions=True)):
             raise error
 
-    async def _shrink(self, fewer: int, request: Request) -> None:
+    async def _shrink(self, fewer: int, request: ControlRequest) -> None:
         """Those that are down go first, and then the newest."""
         serving = {replica.index for replica in self._policy.serving}
-        leaving = sorted(self._policy.seats, key=lambda index: (index in serving, -index))[:fewer]
+        leaving = sorted(self._policy.allocations, key=lambda index: (index in serving, -index))[:fewer]
         request.say(f"draining {fewer}")
         await asyncio.gather(*(self._policy.remove(index, drain=True) for index in leaving))
 
-    async def _add_hosts(self, number: int, request: Request) -> None:
+    async def _add_hosts(self, number: int, request: ControlRequest) -> None:
         if self._placement.channel.transport == "shared_memory":
             raise InputError(
                 "more replicas need another host, and the weights of this run go through shared memory; "
@@ -121,9 +127,9 @@ class Scaler(Requests):
             return
         raise RunError("the request was withdrawn")
 
-    def _free_seats(self, more: int) -> list[Seat]:
+    def _free_allocations(self, more: int) -> list[HostAllocation]:
         hosts: list[Host] | None = self._cluster.live_hosts(self._mesh)
         limit = self._settings.replicas_per_host if hosts is not None and self._settings.hosts else None
-        own = [seats[0] for seats in self._policy.seats.values()]
+        own = [allocations[0] for allocations in self._policy.allocations.values()]
         candidates = [self._cluster.own_host] if hosts is None else hosts
-        return more_policy_seats(self._placement, candidates, own, seats_in_use(), limit, more)
+        return more_policy_allocations(self._placement, candidates, own, allocations_in_use(), limit, more)

@@ -4,7 +4,7 @@
                                ▲                  │ │
                                └ the trainer fails┘ └ a stop, or a fault with no cure ─▶ checkpoint
 
-Each other role's `Crew` restarts it without the algorithm noticing.
+Each other role's `ReplicaSet` restarts it without the algorithm noticing.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from monarch.actor import ActorError
 from forge.clock import Stopwatch
 from forge.config.model import weights_checksum
 from forge.controller import Provisioner
-from forge.controller.replica import Replica, ReplicaFailure, is_verdict
+from forge.controller.replica import Replica, ReplicaFailure, is_fatal
 from forge.controller.restarts import Restarts
 from forge.errors import MicroBatchTooLarge, RunError
 from forge.observability import metrics
@@ -174,7 +174,9 @@ class Supervisor:
         for name, hosts in () if cluster.is_local else meshes.items():
             self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
         self.plan = on_hosts(self.plan, cluster.own_host, meshes)
-        self._provisioner.reserve(seat for role in self.plan.seating.roles.values() for seat in role.all_seats)
+        self._provisioner.reserve(
+            allocation for role in self.plan.assignment.roles.values() for allocation in role.all_allocations
+        )
         self.logger.progressed = time.monotonic()
 
     async def _start(self, scaler: Requests) -> None:
@@ -183,7 +185,7 @@ class Supervisor:
             self._console.say(f"{role} ready after {self._console.elapsed():.0f} s", "dim")
             self.logger.write_status()
 
-        for key, reason in (self.plan.reasons | self.plan.seating.reasons).items():
+        for key, reason in (self.plan.reasons | self.plan.assignment.reasons).items():
             self._console.say(f"{key}: {reason}", "dim")
         self.logger.show(metrics.drain())
         prepare: dict[str, Any] = dict.fromkeys(self.plan.config.frozen_models(), self._prepare_frozen)
@@ -207,7 +209,9 @@ class Supervisor:
 
     def _weight_sync(self) -> WeightSync:
         placement = self.plan.placement
-        trainer, policy = ([seat.host for seat in placement.roles[role].all_seats] for role in ("trainer", "policy"))
+        trainer, policy = (
+            [allocation.host for allocation in placement.roles[role].all_allocations] for role in ("trainer", "policy")
+        )
         folder, procs = self._folder.path / ".weight_sync", self.plan.config.actors.trainer.procs
         settings = (placement.channel, folder, trainer, procs, policy, self._console.warn, self._restarts)
         return WeightSync(self._provisioner, *settings)
@@ -219,7 +223,7 @@ class Supervisor:
 
     async def _prepare_frozen(self, replica: Replica) -> None:
         self._folder.digests.require_same_reference()
-        if (role := self._roles.get(replica.role)) and (tokens := role.crew.microbatch_limit):
+        if (role := self._roles.get(replica.role)) and (tokens := role.replica_set.microbatch_limit):
             await replica.call("limit_microbatches", tokens)
 
     def _checkpoints_in(self, folder: Path) -> Checkpoints:
@@ -228,7 +232,7 @@ class Supervisor:
     async def _train(self) -> None:
         """Make attempts until the trainer lives through one."""
         while True:
-            trainer = await self._roles["trainer"].crew.wait_for_one()
+            trainer = await self._roles["trainer"].replica_set.wait_for_one()
             attempt, death = asyncio.ensure_future(self._attempt()), asyncio.ensure_future(trainer.failed())
             try:
                 await asyncio.wait([attempt, death], return_when=asyncio.FIRST_COMPLETED)
@@ -253,10 +257,10 @@ class Supervisor:
         await trainer.probe()
         if not trainer.healthy:
             return
-        if not isinstance(error, ActorError) or getattr(error, "role", None) != trainer.role or is_verdict(error):
+        if not isinstance(error, ActorError) or getattr(error, "role", None) != trainer.role or is_fatal(error):
             raise error
         if isinstance(error.exception, MicroBatchTooLarge):
-            self._roles["trainer"].crew.microbatch_limit = error.exception.tokens
+            self._roles["trainer"].replica_set.microbatch_limit = error.exception.tokens
             trainer.fail(str(error.exception))
             return
         if (occasion := (self._batches.taken, type(error.exception))) in self._trainer_errors:
@@ -266,7 +270,7 @@ class Supervisor:
         trainer.fail(str(error))
 
     async def _attempt(self) -> None:
-        if tokens := self._roles["trainer"].crew.microbatch_limit:
+        if tokens := self._roles["trainer"].replica_set.microbatch_limit:
             await self._roles["trainer"].limit_microbatches.call(tokens)
         step, groups = await self._checkpoints.restore()
         if step or self._activity != "starting":
@@ -312,7 +316,7 @@ class Supervisor:
 
     async def _save_on_failure(self, may_wait: bool) -> None:
         """Save what the trainer has learnt, if it is sound. With `may_wait`, after a step that is in progress."""
-        trainers = self._roles["trainer"].crew.serving
+        trainers = self._roles["trainer"].replica_set.serving
         if self._activity not in ("training", "saving") or not trainers:
             return
         if trainers[0].pending.total() and not may_wait:

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TextIO
 
+from forge.cluster.launchers import Deadline, slurm_commands
 from forge.config.schema import SlurmConfig
-from forge.controller.launchers import Deadline, slurm_queue
 from forge.errors import RunError
 from forge.training import checkpoint_format as disk
 
@@ -70,9 +70,9 @@ class TimeLimit:
 
     def requeue(self, out: TextIO, err: TextIO) -> None:
         """The last thing that a run does. `out` and `err` are the streams that it was started with."""
-        if job := slurm_queue.own_job():
+        if job := slurm_commands.own_job():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM sends it at once, to `scontrol` too.
-            slurm_queue.requeue(job)
+            slurm_commands.requeue(job)
         else:
             # Monarch's client cannot be set up twice in one process.
             os.dup2(out.fileno(), 1)

@@ -20,12 +20,12 @@ from typing import Any
 from monarch.actor import ActorError
 
 from forge.actors.rdma_probe import probe_rdma
+from forge.cluster.hosts import Host, HostAllocation
 from forge.config import env
 from forge.controller import Provisioner
-from forge.controller.crew import TRIES, Crew
-from forge.controller.handle import ActorHandle
-from forge.controller.hosts import Host, Seat
+from forge.controller.handles import ActorHandle
 from forge.controller.replica import Replica, ReplicaFailure
+from forge.controller.replica_set import TRIES, ReplicaSet
 from forge.controller.restarts import FaultEvent, Restarts
 from forge.errors import RunError
 from forge.observability import Reduce, record_metric
@@ -64,7 +64,7 @@ class WeightSync:
         self._publisher: Any = None  # The trainer's replica that took the last snapshot.
         self._volume_hosts = [provisioner.own_host] if channel.one_volume else trainer_hosts
         procs = 1 if channel.one_volume else trainer_procs
-        self._volumes = Crew(provisioner, "storage_volume", self._open_store, restarts, procs=procs)
+        self._volumes = ReplicaSet(provisioner, "storage_volume", self._open_store, restarts, procs=procs)
         self._warn = warn
         self._restarts = restarts
         self._publications = count()
@@ -90,7 +90,7 @@ class WeightSync:
             self._room.set()
         if self.channel.transport == "torchstore":
             await self._volumes.shutdown()
-            await self._volumes.add(0, [Seat(host) for host in self._volume_hosts])
+            await self._volumes.add(0, [HostAllocation(host) for host in self._volume_hosts])
         else:
             await self._open_store(None)
 
@@ -118,7 +118,7 @@ class WeightSync:
         while not self._room.is_set():
             await self._room.wait()
         self._room.clear()
-        publication, self._publisher = next(self._publications), self._trainer.crew.choose()
+        publication, self._publisher = next(self._publications), self._trainer.replica_set.choose()
         try:
             versions = await self._publisher.call("push_weights", publication)
         except BaseException:
@@ -150,7 +150,7 @@ class WeightSync:
         """Try again without the replicas that have died, or with a new store. A dead trainer is not for it to cure."""
         errors = 0
         while True:
-            volumes = [await self._volumes.wait_for_one()] if self._volumes.seats else []
+            volumes = [await self._volumes.wait_for_one()] if self._volumes.allocations else []
             async with self._moving:
                 self.channel = replace(self.channel, folder=self._folder.resolve())  # It may have been renamed.
                 involved = [*volumes, *(replica for replica in self._replicas if replica.healthy)]
@@ -182,13 +182,13 @@ class WeightSync:
         if self._served and replica.healthy:
             # A host that still holds the version fetches nothing, so nothing more need be sent for it.
             base = next((base for own, base in self._sent if own == self._served.publication), None)
-            await self._deliver(self._served, base, self._by_host()[replica.seats[0].host][0], [replica])
+            await self._deliver(self._served, base, self._by_host()[replica.allocations[0].host][0], [replica])
 
     def _by_host(self) -> dict[Host, list[Replica]]:
         by_host: dict[Host, list[Replica]] = {}
         for replica in self._replicas:
             if replica.healthy:
-                by_host.setdefault(replica.seats[0].host, []).append(replica)
+                by_host.setdefault(replica.allocations[0].host, []).append(replica)
         return by_host
 
     async def _deliver(self, snapshot: Snapshot, base: int | None, fetcher: Replica, replicas: list[Replica]) -> None:
@@ -203,7 +203,7 @@ class WeightSync:
                 if not isinstance(cause := error.exception, WeightsError):
                     raise
                 if not isinstance(cause, MissingBase):
-                    name = fetcher.seats[0].host.name
+                    name = fetcher.allocations[0].host.name
                     if damaged:
                         raise RunError(f"the weights did not reach {name} in two tries: {cause}") from None
                     self._warn(f"the weights for {name} are sent again: {cause}")

@@ -1,1 +1,1 @@
-"""Loads `transformers` models, scores packed episodes with them, and trains them under FSDP2."""
+"""Trains a model under FSDP2: its passes, its optimizer, its parallelism and its checkpoints."""

@@ -1,6 +1,7 @@
-"""Writes and reads a checkpoint's tensors. Each has its global shape there, so any layout of ranks can load it.
+"""Writes and reads a checkpoint's tensors, and exports them, in one process, as a Hugging Face folder.
 
-DCP's own planners would take split experts for whole tensors, so these ones are told each block's place.
+Each has its global shape in the checkpoint, so any layout of ranks can load it. DCP's own planners would take split
+experts for whole tensors, so these ones are told each block's place.
 """
 
 import math
@@ -8,6 +9,7 @@ import pickle
 import threading
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -22,15 +24,22 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from forge.config.model import ModelSpec, weights_checksum
 from forge.config.paths import following, with_folder_names
+from forge.config.schema import LoraConfig
 from forge.errors import InputError, RunError
-from forge.training.checkpoint_format import INDEX, Checksum, Damaged, find_damage
+from forge.models import export, lora
+from forge.models.loading import by_block, load_model, weights_of
+from forge.training.checkpoint_format import INDEX, Checkpoint, Checksum, Damaged, find_damage
 from forge.training.world import World
-from forge.weights.blocks import tile
-from forge.weights.buckets import Shard
-from forge.weights.dcp_reader import TensorReader
+from forge.weights.buckets import Shard, tile
+from forge.weights.dcp import TensorReader
 
 MODEL, OPTIMIZER = "model.", "optimizer."
+
+_CHECKERS = 8
+
+
 # How long a rank waits for the slowest one's disk. A dead rank is noticed by other means.
 _PATIENCE = timedelta(hours=6)
 
@@ -48,7 +57,7 @@ class Save:
 
 
 class Writer:
-    """Its collectives have a group of their own, so they may run beside a step's."""
+    """Saves a rank's tensors. Its collectives have a group of their own, so they may run beside a step's."""
 
     def __init__(self, world: World) -> None:
         self._rank = world.rank
@@ -100,12 +109,12 @@ def _check_index(index: Any, files: Collection[str]) -> None:
 
 def load(folder: Path, shards: Sequence[Shard]) -> None:
     """Fill `shards` in place, with no collective. They must name all stored tensors."""
-    reader = Reader(folder)
+    reader = CheckpointReader(folder)
     reader.require({shard.name: shard.full_shape for shard in shards})
     reader.fill(shards)
 
 
-class Reader:
+class CheckpointReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -189,3 +198,33 @@ def _chunk(shard: Shard) -> ChunkStorageMetadata:
 def _cause(error: dcp.CheckpointException) -> str:
     rank, (cause, _) = min(error.failures.items())
     return f"rank {rank}: {cause if isinstance(cause, OSError | RunError) else repr(cause)}"
+
+
+def export_checkpoint(source: Checkpoint, spec: ModelSpec, config: LoraConfig, template: str | None, to: Path) -> None:
+    """Raises Damaged."""
+    with ThreadPoolExecutor(_CHECKERS) as pool:
+        found = pool.map(lambda n: check(source.path, source.tensor_files, n, _CHECKERS), range(_CHECKERS))
+        for damage in filter(None, found):
+            raise Damaged(damage)
+    model = export.skeleton(spec)
+    if config.rank:
+        lora.add_adapters(model, config, torch.float32)
+        adapters = dict(_read(source.path, lora.adapters_of(model)))
+        if config.export == "adapter" and not spec.is_merged:
+            export.save_adapter(adapters, spec, config, source.state.config["model"], template, to)
+            return
+        source.state.require_weights(weights_checksum(spec.folder), spec.folder)
+        starting = weights_of(load_model(spec, torch.float32).requires_grad_(False)).items()
+        weights = export.with_adapters(starting, adapters, spec, config)
+    else:
+        weights = _read(source.path, weights_of(model))
+    export.save_model(weights, spec, template, to)
+
+
+def _read(folder: Path, like: Mapping[str, Tensor]) -> export.Weights:
+    reader = CheckpointReader(folder)
+    reader.require({MODEL + name: tuple(tensor.shape) for name, tensor in like.items()}, MODEL)
+    for block in by_block(like.items()):
+        whole = {name: torch.empty_like(tensor, device="cpu") for name, tensor in block.items()}
+        reader.fill([Shard(MODEL + n, t, (0,) * t.ndim, tuple(t.shape), t.dtype) for n, t in whole.items()])
+        yield from whole.items()

@@ -56,7 +56,7 @@ class State:
     """The config's `model`, `tokenizer` and `chat_template` as absolute paths, for an export from anywhere; and
     with LoRA, the checksum of the frozen `weights`."""
     digests: dict[str, Any] = field(default_factory=dict)
-    """Of the user's code and the data that it was trained with."""
+    """The digests of the user's code and the data that it was trained with."""
     chat_template: str | None = None
     """The text of the config's `chat_template`, as the file may be edited before an export."""
 
@@ -74,7 +74,7 @@ class Checkpoint:
     path: Path
     state: State
     tensor_files: dict[str, Checksum]
-    """They have the right sizes. Their contents are left to `find_damage`."""
+    """The tensors' files, which have the right sizes. Their contents are left to `find_damage`."""
 
 
 def steps_in(root: Path) -> dict[int, Path]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from forge.training import cpu_linear
-from forge.training.packing import MicroBatch
+from forge.models.device import has_onednn, times_transposed
+from forge.models.packing import MicroBatch
 
 
 class FlopCounter:
@@ -20,7 +20,7 @@ class FlopCounter:
         top_k = getattr(config, "num_experts_per_tok", None)
 
         def cost(weight: torch.Tensor) -> int:
-            """For each token. A frozen weight needs no gradient of its own."""
+            """A weight's work for each token. A frozen weight needs no gradient of its own."""
             return weight.numel() * (6 if weight.requires_grad else 4)
 
         self._head = cost(head)
@@ -48,9 +48,9 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large products."""
     size = 8192 if device.type == "cuda" else 768
     matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
-    onednn = device.type == "cpu" and dtype == torch.float32 and cpu_linear.has_onednn()
+    onednn = device.type == "cpu" and dtype == torch.float32 and has_onednn()
     seconds = []
-    for product in (torch.mm, cpu_linear.times_transposed if onednn else torch.mm) * 5:
+    for product in (torch.mm, times_transposed if onednn else torch.mm) * 5:
         began = time.perf_counter()
         product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)

@@ -9,12 +9,12 @@ import peft
 import torch
 from torch import Tensor, nn
 
+from forge.config.input_files import MERGED_FROM
 from forge.config.model import ModelSpec
-from forge.config.model_files import MERGED_FROM
 from forge.errors import InputError
+from forge.models.export import writing
+from forge.models.loading import load_model
 from forge.training.checkpoint_format import sync
-from forge.training.export import writing
-from forge.training.loading import load_model
 from forge.training.optimizer import round_stochastically
 
 _PROBE_TOKENS, _TOLERANCE = 32, 1e-3

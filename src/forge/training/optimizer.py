@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from forge.config.schema import OptimizerConfig
-from forge.training.shards import held_once, local
+from forge.training.parallel import held_once, local
 from forge.training.world import World
 
 _PIECE = 1 << 24
@@ -37,7 +37,7 @@ def _norm(gradients: list[Tensor]) -> float:
 class Update:
     rate: float
     norm: float
-    """Of the gradient, before clipping."""
+    """The gradient's norm, before clipping."""
     skipped_for: str | None = None
 
 

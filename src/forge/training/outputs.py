@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from forge.config.model import ModelSpec
 from forge.config.schema import LoraConfig, TrainingConfig
-from forge.training import export, lora
-from forge.training.loading import weights_of
-from forge.training.shards import gathered, held_once, local, shard_of
+from forge.models import export, lora
+from forge.models.loading import weights_of
+from forge.training.parallel import gathered, held_once, local, shard_of
 from forge.training.world import World
-from forge.weights.blocks import place
-from forge.weights.buckets import Shard
+from forge.weights.buckets import Shard, place
 
 
 @torch.no_grad()

@@ -14,17 +14,16 @@ from torch.distributed.fsdp import FSDPModule
 
 from forge.config.schema import TrainerConfig
 from forge.errors import MicroBatchTooLarge, RunError
+from forge.models import compiling
+from forge.models.causal_lm import CausalLM
+from forge.models.loading import blocks_of
+from forge.models.packing import MicroBatch, filler, pack
 from forge.moe.layers import expert_layer
 from forge.observability import Reduce, notice, record_metric
 from forge.rl.objective import Unit
 from forge.rl.types import Group
-from forge.training import compiling
-from forge.training.causal_lm import CausalLM
-from forge.training.collectives import Collectives
-from forge.training.loading import blocks_of
-from forge.training.packing import MicroBatch, filler, pack
 from forge.training.parallel import finish_passes
-from forge.training.world import World
+from forge.training.world import Collectives, World
 
 T = TypeVar("T")
 

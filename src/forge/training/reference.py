@@ -6,11 +6,11 @@ import torch
 
 from forge.config.model import ModelSpec
 from forge.config.schema import REFERENCE, FrozenModel, TrainingConfig
+from forge.models.truncation import UNTRUNCATED, distribution_of
 from forge.observability import Tracer
 from forge.rl.types import Group
 from forge.training.parallel import load_sharded
 from forge.training.passes import Passes
-from forge.training.truncation import UNTRUNCATED, distribution_of
 from forge.training.world import World
 
 

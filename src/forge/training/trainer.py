@@ -14,21 +14,22 @@ import torch
 from forge.config.model import ModelSpec
 from forge.config.schema import REFERENCE, TrainingConfig
 from forge.errors import InputError, RunError
+from forge.models import lora
+from forge.models.device import to_device
+from forge.models.loading import weights_of
+from forge.models.packing import MicroBatch, shard_batch
+from forge.models.truncation import distribution_of
 from forge.moe.layers import expert_layer
 from forge.moe.replay import RouterReplay
 from forge.observability import Reduce, Tracer, notice, record_metric
 from forge.observability.metrics import Records, metric_scope
 from forge.rl.objective import ModelOutput, Objective
 from forge.rl.types import Batch, Group, RankBatch
-from forge.training import checkpoint, lora, outputs, parallel
+from forge.training import checkpoint, outputs, parallel
 from forge.training.flops import FlopCounter, matmul_rate
-from forge.training.loading import weights_of
 from forge.training.optimizer import Optimizer, Update
-from forge.training.packing import MicroBatch, shard_batch
+from forge.training.parallel import shard_of
 from forge.training.passes import Passes
-from forge.training.shards import shard_of
-from forge.training.transfers import to_device
-from forge.training.truncation import distribution_of
 from forge.training.untrained_tokens import require_learnable_tokens
 from forge.training.world import World
 from forge.weights.buckets import Shard

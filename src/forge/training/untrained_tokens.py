@@ -8,9 +8,9 @@ import torch
 from forge.config.model import ModelSpec
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
+from forge.models.loading import weights_of
 from forge.rl.types import Group
-from forge.training.loading import weights_of
-from forge.training.shards import gathered
+from forge.training.parallel import gathered
 from forge.training.world import World
 
 # A token is untrained if another's row of the head is this near to its own, as a share of the median distance.

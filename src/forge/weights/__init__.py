@@ -6,3 +6,13 @@
 Within a host there is no store, and workers read the snapshot itself. The controller passes on only the
 `Manifest`, which needs no torch.
 """
+
+from forge.weights.channel import Channel, ChannelSpec
+
+
+def open_channel(spec: ChannelSpec) -> Channel:
+    """Open this process's end of a channel, which imports torch."""
+    from forge.weights.remote import RemoteChannel
+    from forge.weights.shared_memory import SharedMemoryChannel
+
+    return SharedMemoryChannel(spec.on_gpu) if spec.transport == "shared_memory" else RemoteChannel()

@@ -1,4 +1,4 @@
-"""Lays shards out in flat buckets, and reads tensors back.
+"""Lays the blocks into which ranks divide tensors out in flat buckets, and reads tensors back.
 
 A bucket starts with a stamp that says which publication it holds. Memory is reused, so the stamp is what keeps
 a late reader from taking one version's bytes for another's.
@@ -6,19 +6,42 @@ a late reader from taking one version's bytes for another's.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from forge.weights import cuda_ipc, segments
-from forge.weights.blocks import Block, place, tile
-from forge.weights.channel import LIVE_SNAPSHOTS
-from forge.weights.manifest import Manifest, Piece, SegmentRef, WeightsError, read_layout
+from forge.weights import segments
+from forge.weights.manifest import LIVE_SNAPSHOTS, Manifest, Piece, SegmentRef, WeightsError, read_layout
+
+Block = tuple[Sequence[int], Tensor]
+"""Part of a tensor, and the index at which it starts."""
 
 BUCKET_BYTES = 256 << 20
 _ALIGNMENT = 256
+
+
+def place(whole: Tensor, blocks: Iterable[Block]) -> Tensor:
+    """Copy blocks to where they belong in `whole`. A copy to a GPU may still be running on return."""
+    for start, part in blocks:
+        where = tuple(slice(first, first + size) for first, size in zip(start, part.shape, strict=True))
+        whole[where].copy_(part, non_blocking=whole.is_cuda)
+    return whole
+
+
+def tile(shape: tuple[int, ...], blocks: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
+    """Whether blocks, each a start and a shape, hold every element exactly once."""
+    spans = sorted([(first, first + size) for first, size in zip(*block, strict=True)] for block in blocks)
+    for index, span in enumerate(spans):
+        if any(low < 0 or high > size for (low, high), size in zip(span, shape, strict=True)):
+            return False
+        for later in spans[index + 1 :]:
+            if later[0][0] >= span[0][1]:
+                break
+            if all(max(a[0], b[0]) < min(a[1], b[1]) for a, b in zip(span, later, strict=True)):
+                return False
+    return sum(math.prod(size) for _, size in blocks) == math.prod(shape)
 
 
 @dataclass(frozen=True)
@@ -125,7 +148,7 @@ class Reader:
         found: defaultdict[str, dict[Piece, Tensor]] = defaultdict(dict)
         for memory, (_, layout) in zip(memories, buckets, strict=True):
             if self._device and self._device.type == "cuda":
-                cuda_ipc.pin(memory)
+                segments.pin(memory)
             for piece in read_layout(layout):
                 found[piece.name][piece] = view(memory, piece)
         for problem, names in (("lacks", self._shapes.keys() - found), ("has extra", found.keys() - self._shapes)):

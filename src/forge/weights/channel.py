@@ -1,4 +1,4 @@
-"""The protocol that every way of moving weights follows. Needs no torch until a channel is opened."""
+"""The protocol that every way of moving weights follows. It needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from forge.weights.buckets import Shard
 
 TORCHSTORE_INSTALL = "pip install --no-deps torchstore==0.1.2 pygtrie"
-LIVE_SNAPSHOTS = 2
-"""The one that is served, and the one on its way."""
 
 
 class Channel(Protocol):
@@ -68,23 +66,3 @@ class ChannelSpec:
     store_name: str = "forge"
     folder: Path = Path()
     """Where DCP files go."""
-
-    def open(self) -> Channel:
-        if self.transport == "shared_memory":
-            from forge.weights.shared_memory import SharedMemoryChannel
-
-            return SharedMemoryChannel(self.on_gpu)
-
-        from forge.weights.remote import RemoteChannel
-
-        return RemoteChannel()
-
-    def store(self) -> Store:
-        if self.transport == "dcp":
-            from forge.weights.dcp import DcpStore
-
-            return DcpStore(self.folder / self.store_name)
-
-        from forge.weights.torchstore import VolumeStore
-
-        return VolumeStore(self)

@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+LIVE_SNAPSHOTS = 2
+"""How many snapshots exist at once: the one that is served, and the one on its way."""
+
 
 class WeightsError(RuntimeError):
     """A version is incomplete, damaged, already freed, or not this model's."""
@@ -34,7 +37,7 @@ class Piece:
     start: tuple[int, ...]
     shape: tuple[int, ...]
     offset: int
-    """In bytes, from the start of the bucket."""
+    """Where the piece starts, in bytes from the start of the bucket."""
 
 
 def write_layout(pieces: Iterable[Piece]) -> bytes:
@@ -56,7 +59,7 @@ class Parcel:
     nbytes: int
     checksum: int
     bucket_checksum: int
-    """Of the whole bucket, as it must be in the end."""
+    """The checksum of the whole bucket, as it must be in the end."""
     base: int | None = None
     """The publication that a delta applies to."""
 
@@ -67,7 +70,7 @@ class Bucket:
     index: int
     nbytes: int
     layout: bytes
-    """Its pieces, as text: thousands of them cost nothing to pass on, and a reader parses them once."""
+    """The bucket's pieces, as text: thousands cost nothing to pass on, and a reader parses them once."""
     segment: SegmentRef | None = None
     """Where it is on this host; None until a channel has fetched it."""
     parcel: Parcel | None = None

@@ -22,6 +22,18 @@ BUCKETS_IN_FLIGHT = 8
 _Slot = tuple[int, int, int]
 
 
+def open_store(spec: ChannelSpec) -> Store:
+    """Each store is imported only where it is used: DCP is slow to import, and TorchStore brings Monarch."""
+    if spec.transport == "dcp":
+        from forge.weights.dcp import DcpStore
+
+        return DcpStore(spec.folder / spec.store_name)
+
+    from forge.weights.torchstore import VolumeStore
+
+    return VolumeStore(spec)
+
+
 class RemoteChannel(SharedMemoryChannel):
     """Checksums and deltas run in threads and without the GIL, so the process goes on training or generating."""
 
@@ -102,7 +114,7 @@ class RemoteChannel(SharedMemoryChannel):
     def _open(self, via: ChannelSpec) -> Store:
         if self._via and via.store_name != self._via.store_name:
             self._sent.clear()  # What the last store held went with it.
-        self._via, self._store = via, _UntilGone(via.store(), self._gone[via.store_name])
+        self._via, self._store = via, _UntilGone(open_store(via), self._gone[via.store_name])
         return self._store
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from forge.weights import cuda_ipc
+from forge.weights import segments
 from forge.weights.buckets import BUCKET_BYTES, Shard, lay_out, stamp, view
-from forge.weights.channel import LIVE_SNAPSHOTS, ChannelSpec
-from forge.weights.manifest import Bucket, Manifest, Piece, WeightsError, write_layout
+from forge.weights.channel import ChannelSpec
+from forge.weights.manifest import LIVE_SNAPSHOTS, Bucket, Manifest, Piece, WeightsError, write_layout
 from forge.weights.segments import SegmentPool
 
 
@@ -37,7 +37,7 @@ class SharedMemoryChannel:
         for bucket, pieces in self._lay_out(rank, shards):
             segment = self._pool.take(publication, bucket.nbytes)
             if gpus:
-                cuda_ipc.pin(segment.tensor)
+                segments.pin(segment.tensor)
             for piece in pieces:
                 _copy(view(segment.tensor, piece), next(tensors))
             buckets.append(replace(bucket, segment=segment.ref))

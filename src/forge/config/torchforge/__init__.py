@@ -1,11 +1,10 @@
-"""Reads torchforge's GRPO files. `keys` recognises one, `rules` and `roles` translate it, `ledger` keeps account."""
+"""Reads torchforge's GRPO files. `ledger` recognises one and keeps account of its keys, and `rules` translates it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forge.config.torchforge import roles, rules
-from forge.config.torchforge.keys import is_torchforge
-from forge.config.torchforge.ledger import Ledger, Tree
+from forge.config.torchforge import rules
+from forge.config.torchforge.ledger import Ledger, Tree, is_torchforge
 
 __all__ = ["is_torchforge", "translate"]
 
@@ -16,7 +15,7 @@ def translate(layers: Sequence[tuple[str, Tree]], forge_keys: Mapping[str, Any])
     All are merged first, so that an override reaches the keys that refer to it, as it does in torchforge.
     """
     ledger = Ledger(layers, forge_keys)
-    for rule in (*rules.RULES, *roles.RULES):
+    for rule in (*rules.LEARNING_RULES, *rules.ROLE_RULES):
         rule(ledger)
     ledger.close()
     return ledger.tree, ledger.report()

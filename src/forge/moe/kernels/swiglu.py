@@ -11,7 +11,7 @@ from forge.moe.kernels.rows import tile, tiling
 
 
 class WeightedSwiglu(torch.autograd.Function):
-    """From `projected` [rows, 2 * inner], the gates first, and `weights` [rows] to [rows, inner]."""
+    """SwiGLU from `projected` [rows, 2 * inner], the gates first, and `weights` [rows] to [rows, inner]."""
 
     @staticmethod
     def forward(ctx: Any, projected: Tensor, weights: Tensor) -> Tensor:

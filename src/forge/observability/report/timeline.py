@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from forge.observability import spans as span_log
 from forge.observability.report.sampling import finite
 from forge.observability.run_files import Row, read_tail
+from forge.observability.tracer import MAX_SPAN_FILE_BYTES, SPAN_FILES
 
 MAX_SPANS = 6000
 
@@ -46,7 +46,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Span:
+class TimelineBar:
     lane: str
     activity: str
     step: int
@@ -57,7 +57,7 @@ class Span:
 def read_timeline(folder: Path, config: Row) -> Row:
     """Launches are put end to end, without the time between them."""
     launches, cut = _read(folder)
-    shown: list[Span] = []
+    shown: list[TimelineBar] = []
     seconds: defaultdict[str, float] = defaultdict(float)
     clocks, now = [], 0.0
     for launched, spans in sorted(launches.items()):
@@ -85,10 +85,10 @@ def read_timeline(folder: Path, config: Row) -> Row:
     }
 
 
-def _read(folder: Path) -> tuple[dict[float, list[Span]], bool]:
+def _read(folder: Path) -> tuple[dict[float, list[TimelineBar]], bool]:
     """The latest spans by launch, and whether there were earlier ones."""
-    old, new = (read_tail(folder / name, span_log.MAX_FILE_BYTES)[0] for name in span_log.FILES)
-    launches: defaultdict[float, list[Span]] = defaultdict(list)
+    old, new = (read_tail(folder / name, MAX_SPAN_FILE_BYTES)[0] for name in SPAN_FILES)
+    launches: defaultdict[float, list[TimelineBar]] = defaultdict(list)
     count = 0
     for line in reversed(old + new):
         if count >= MAX_SPANS:
@@ -100,22 +100,22 @@ def _read(folder: Path) -> tuple[dict[float, list[Span]], bool]:
     return launches, bool(old)
 
 
-def _spans(line: Row) -> Iterator[Span]:
+def _spans(line: Row) -> Iterator[TimelineBar]:
     with suppress(KeyError, TypeError, ValueError):
         for name, step, start, end in line["spans"]:
             if name != "main_perf/step" and end > start:
-                yield Span(*_KNOWN.get(name, (str(name), "timer")), int(step), float(start), float(end))
+                yield TimelineBar(*_KNOWN.get(name, (str(name), "timer")), int(step), float(start), float(end))
 
 
-def _attribute(spans: Sequence[Span]) -> Iterator[tuple[str, float]]:
+def _attribute(spans: Sequence[TimelineBar]) -> Iterator[tuple[str, float]]:
     """Each stretch's cause and seconds, from the trainer's first wait to the end of its last step."""
-    waits: defaultdict[int, list[Span]] = defaultdict(list)
+    waits: defaultdict[int, list[TimelineBar]] = defaultdict(list)
     for span in spans:
         if span.activity == "waiting":
             waits[span.step].append(span)
     if not waits or not (trained := [span.end for span in spans if span.activity == "training"]):
         return
-    whole = Span("", "", 0, min(wait.start for own in waits.values() for wait in own), max(trained))
+    whole = TimelineBar("", "", 0, min(wait.start for own in waits.values() for wait in own), max(trained))
 
     edges = [(whole.start, 0, ""), (whole.end, 0, "")]
     for span in spans:

@@ -29,7 +29,7 @@ function drawEpisode(episode, largest, scored, trained) {
       advantage > 0 && "+", figure(advantage), html("span.advantage", bar)),
     html("td", drawTurns(episode.turns, true)),
     html("td.tight.note", { title: facts.filter(Boolean).join(", ") },
-      whole(tokens), episode.truncated && [" ", html("span.pill.warn", "cut off")]));
+      whole(tokens), episode.truncated && [" ", html("span.pill.warn", "truncated")]));
 }
 
 function drawGroup(group, scored, trained) {

@@ -1,0 +1,34 @@
+"""The engine on vLLM. This module says which of its engine arguments are Forge's to set.
+
+It needs no vLLM, so a config is checked early.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from forge.errors import InputError
+
+LEAST_CACHE_BYTES = 1 << 30
+
+# Each with the config key that does its job, or the reason that it is fixed.
+_RESERVED = {
+    "model": "set model",
+    "tokenizer": "set tokenizer",
+    "dtype": "set trainer.dtype, which every role follows",
+    "skip_tokenizer_init": "Forge passes token ids",
+    "load_format": "the weights come from the trainer",
+    "worker_extension_cls": "Forge's extension loads the weights",
+    "enable_lora": "set trainer.lora",
+    "logprobs_mode": "the loss needs the log-probs that tokens were drawn with",
+    "enable_return_routed_experts": "set trainer.router_replay",
+    "generation_config": "set policy.sampling_params",
+    "override_generation_config": "set policy.sampling_params",
+    "pipeline_parallel_size": "set services.policy.procs for tensor parallelism",
+    "data_parallel_size": "set services.policy.num_replicas",
+}
+
+
+def check_engine_args(engine_args: Mapping[str, Any]) -> None:
+    for key in engine_args:
+        if key in _RESERVED:
+            raise InputError(f"policy.engine_args.{key} cannot be set: {_RESERVED[key]}")

@@ -1,0 +1,69 @@
+"""Fuses what lies between a model's matrix products, with `torch.compile`."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forge.errors import InputError
+from forge.models.causal_lm import CausalLM
+from forge.models.loading import blocks_of
+from forge.models.packing import MicroBatch
+from forge.models.truncation import Truncation
+from forge.moe.layers import holds_experts
+from forge.observability import notice
+
+# Kinds of layer, with and without gradients or adapters, and for one token: past this torch would stop compiling.
+_VARIANTS = 64
+
+
+def compile_model(lm: CausalLM) -> None:
+    """Blocks of one kind share their code, which serves any number of tokens. Attention runs outside it."""
+    if not lm.packs:
+        notice("trainer.compile does not apply to a model that cannot be packed, which could compile for each length")
+        return
+    torch._dynamo.config.recompile_limit = _VARIANTS
+    for block in blocks_of(lm):
+        block.forward = _compiled(block.forward)
+    has_kernel = lm.device.type == "cuda" and lm.transform.cap is None
+    lm.score = partial(_score_by_kernel, lm) if has_kernel else _compiled(lm.score)  # type: ignore[method-assign]
+    for module in lm.modules():
+        if any(map(holds_experts, module.children())):
+            # Routers get hooks later, which compiled code would not notice, and experts have kernels of their own.
+            module.forward = torch.compiler.disable(module.forward)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # That fusion depends on the number of tokens, and would have each block compiled again at its thresholds.
+    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
+
+
+def _score_by_kernel(
+    lm: CausalLM, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool, truncation: Truncation
+) -> tuple[Tensor, Tensor]:
+    from forge.models.logprob_kernel import logprobs_and_entropy
+
+    logits, scale = lm.model.get_output_embeddings()(hidden), lm.transform.scale / temperature
+    logprobs, entropy = logprobs_and_entropy(truncation.apply(logits, targets, scale), targets, scale)
+    return logprobs, entropy if entropy_gradient else entropy.detach()
+
+
+def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
+    """Compile now, while other roles start, in a pass on made-up tokens. `settings` are the rest of `lm`'s."""
+    if not lm.packs:
+        return
+    # Kernels are tuned for the first pass's size, and sizes that are equal in it are taken to be so always.
+    length = min(max_tokens // 2, 509)
+    ids = [index % lm.model.get_output_embeddings().out_features for index in range(length)]
+    try:
+        responses = [ids[turn:] + ids[:turn] for turn in range(max(1, min(budget, 4096) // length - 1))]
+        logprobs, _ = lm(MicroBatch().add(ids, responses), *settings)
+        if logprobs.requires_grad:
+            logprobs.sum().backward()
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        logging.getLogger("forge").exception("compiling failed")
+        cause = str(error.inner_exception).partition("\n")[0]
+        raise InputError(f"trainer.compile=true, but torch cannot compile the model here: {cause}") from None

@@ -1,0 +1,268 @@
+"""Builds a `transformers` causal LM from a `ModelSpec`.
+
+Its starting weights come one tensor at a time, so that a rank can keep its own part and drop the rest.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import load_state_dict
+
+from forge.config import snapshot
+from forge.config.model import ModelSpec, check_stored_types, read_model_config, refuse_adapter, refuse_quantized
+from forge.errors import InputError
+from forge.observability import notice
+
+Receiver = Callable[[str, Tensor], object]
+"""Gets each parameter and buffer with its name. Tied parameters may come under any of their names."""
+
+_MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
+
+def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
+    """Give `receive` the starting weights, the same in every process. `config` is the model's, from transformers."""
+    if spec.random_seed is None:
+        _read(spec.weights_folder, config, dtype, receive)
+        return
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(spec.random_seed)
+        _draw("", model, model, receive)
+
+
+def _draw(path: str, module: nn.Module, owner: Any, receive: Receiver) -> None:
+    """A block at a time, since a module may initialise its children."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    is_block = isinstance(module, GradientCheckpointingLayer)
+    for name, child in () if is_block else module.named_children():
+        _draw(f"{path}.{name}".lstrip("."), child, owner, receive)
+    module.to_empty(device="cpu", recurse=is_block)
+    tensors = dict(chain(module.named_parameters(path, is_block), module.named_buffers(path, is_block)))
+    for tensor in tensors.values():
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+    if is_block:
+        module.apply(owner._init_weights)
+    elif tensors:
+        owner._init_weights(module)
+    for name, tensor in tensors.items():
+        if tensor.isnan().any():
+            raise InputError(f"init=random, but transformers does not initialise {type(owner).__name__}'s {name}")
+        receive(name, tensor)
+    module.to_empty(device="meta", recurse=is_block)
+
+
+def _read(folder: str, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
+    refuse_adapter(folder)
+    check_stored_types(folder)
+    try:
+        _check_pickled_types(Path(folder))
+        with _handing_over(receive), _noting_unused() as unused:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            )
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"the weights in {folder} cannot be read: {error}") from None
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, stored, expected = mismatched[0]
+        raise InputError(f"{folder} holds {name} in the shape {[*stored]}, but its config needs {[*expected]}")
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them at random, and differently in each process.
+        raise InputError(f"the weights in {folder} lack {len(missing)} tensors, such as {missing[0]}")
+    for name, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if model.get_parameter_or_buffer(name) is not model.get_parameter_or_buffer(source):
+            raise InputError(f"{folder} ties {name} to {source}, but they differ; set tie_word_embeddings to false")
+    _account_for(folder, model, unused, report["unexpected_keys"])
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        receive(name, buffer)
+
+
+def _check_pickled_types(folder: Path) -> None:
+    """transformers reads these files where there are no safetensors. Only torch can tell their types."""
+    for path in () if any(folder.glob("model*.safetensors")) else folder.glob("pytorch_model*.bin"):
+        for name, tensor in load_state_dict(str(path), map_location="meta").items():
+            if isinstance(tensor, Tensor) and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
+                refuse_quantized(path, name, str(tensor.dtype), tensor.is_floating_point())
+
+
+def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collection[str]) -> None:
+    """Name the stored tensors that the model does not use. Refuse those without which it computes something else."""
+    modules = dict(model.named_modules()) | dict(model.base_model.named_modules())
+    settings = read_model_config(folder)
+    mtp_layers = max(settings.get(key) or 0 for key in _MTP_KEYS)
+    if needed := [
+        name for name in undeclared if _is_of_a_layer(modules, name) or _is_past_the_end(modules, name, mtp_layers)
+    ]:
+        raise InputError(
+            f"{folder} holds {_summary(modules, needed)}, for which its config.json has no place, so the model would "
+            "not compute what the weights were made for; correct config.json, or use unquantized weights"
+        )
+    if unused:
+        notice(
+            f"{type(model).__name__} neither uses nor exports these tensors of {folder}: {_summary(modules, unused)}"
+        )
+
+
+def _ancestors(name: str) -> list[str]:
+    """The outermost first."""
+    return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+
+
+def _is_of_a_layer(modules: Mapping[str, nn.Module], name: str) -> bool:
+    """Whether a tensor is a weight's scale or bias, or of a layer that a block lacks. A vision tower's is neither."""
+    if name.endswith("._extra_state"):  # Transformer Engine leaves its bookkeeping beside weights of any type.
+        return False
+    if (owner := modules.get(name.rpartition(".")[0])) is not None:
+        return bool(list(owner.parameters(recurse=False)))  # Old checkpoints hold attention's masks beside no weight.
+    return any(isinstance(modules.get(path), GradientCheckpointingLayer) for path in _ancestors(name))
+
+
+def _is_past_the_end(modules: Mapping[str, nn.Module], name: str, mtp_layers: int) -> bool:
+    """Whether a tensor is of a block after the last. Multi-token prediction layers come there, and change no logit."""
+    for path in _ancestors(name):
+        parent, _, index = path.rpartition(".")
+        if isinstance(blocks := modules.get(parent), nn.ModuleList) and index.isdecimal():
+            return int(index) >= len(blocks) + mtp_layers
+    return False
+
+
+def _summary(modules: Mapping[str, nn.Module], names: Collection[str]) -> str:
+    """The names, with a * for the number of a block, and for all within a part that the model lacks."""
+    parts = (next((path for path in _ancestors(name) if path not in modules), None) for name in names)
+    patterns = {
+        re.sub(r"\.\d+\.", ".*.", part or name) + ".*" * bool(part) for name, part in zip(names, parts, strict=True)
+    }
+    return ", ".join(sorted(patterns))
+
+
+@contextmanager
+def _noting_unused() -> Iterator[set[str]]:
+    """`from_pretrained` leaves out of its report what a model declares that it ignores (transformers 5.17, 5.27)."""
+    unused: set[str] = set()
+    adjust = PreTrainedModel._adjust_missing_and_unexpected_keys
+
+    def note(model: PreTrainedModel, report: Any) -> None:
+        unused.update(report.unexpected_keys)
+        adjust(model, report)
+
+    with patch.object(PreTrainedModel, "_adjust_missing_and_unexpected_keys", note):
+        yield unused
+
+
+def widen_saved_buffers(module: nn.Module) -> None:
+    """Every role holds them in float32, as the trainer does: a router's bias in bfloat16 picks other experts."""
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
+            setattr(module, name, buffer.float())
+
+
+@contextmanager
+def _handing_over(receive: Receiver) -> Iterator[None]:
+    """In this block `from_pretrained` finds, renames and converts each parameter as always, and keeps none."""
+    parents: dict[nn.Module, tuple[nn.Module, str]] = {}
+
+    def note(parent: nn.Module, name: str, module: nn.Module) -> None:
+        parents.setdefault(module, (parent, name))
+        if module is not None:
+            widen_saved_buffers(module)
+
+    def take(module: nn.Module, name: str, parameter: Tensor) -> Any:
+        if parameter.is_meta or hasattr(parameter, "forge_stand_in"):
+            return None
+        while module in parents:
+            module, own_name = parents[module]
+            name = f"{own_name}.{name}"
+        receive(name, parameter.detach())
+        # It takes no memory, and transformers can still tell whether two stored tensors are alike enough to tie.
+        values = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        stand_in: Any = nn.Parameter(values.detach().sum(dtype=torch.float32).expand(parameter.shape))
+        stand_in.forge_stand_in = stand_in._is_hf_initialized = True
+        return stand_in
+
+    # Its threads would read the whole checkpoint ahead.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    with hooks.register_module_module_registration_hook(note), hooks.register_module_parameter_registration_hook(take):
+        yield
+
+
+def load_hf_config(spec: ModelSpec) -> Any:
+    folder = snapshot.model_folder(spec.folder)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, OSError, StrictDataclassError) as error:
+        raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"the model in {folder} is a {config.model_type}, not a causal language model")
+    if spec.fixed_rope:
+        _fix_long_rope(config.get_text_config(), spec.max_tokens)
+    return config
+
+
+def _fix_long_rope(config: Any, max_tokens: int) -> None:
+    """Choose one set of factors as vLLM does. transformers would switch in the middle of a response."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        chosen = "long" if max_tokens > rope["original_max_position_embeddings"] else "short"
+        for key in [key for key in rope if key.startswith(("short_", "long_"))]:
+            rope[key] = rope[f"{chosen}_{key.partition('_')[2]}"]
+
+
+@torch.no_grad()
+def load_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
+    """The starting weights, whole and on the CPU."""
+    model = empty_model(replace(spec, dtype=str(dtype).removeprefix("torch.")), torch.device("cpu"))
+    give_weights(spec, model.config, dtype, lambda name, tensor: model.get_parameter_or_buffer(name).copy_(tensor))
+    return model
+
+
+def empty_model(spec: ModelSpec, device: torch.device) -> Any:
+    """The model without its weights."""
+    dtype = getattr(torch, spec.dtype)
+    # Buffers such as rotary frequencies are computed on the CPU, as they are for the trainer.
+    with no_init_weights(), torch.device("meta" if device.type == "meta" else "cpu"):
+        model = AutoModelForCausalLM.from_config(load_hf_config(spec), dtype=dtype)
+    model.tie_weights()
+    return _prepared(model, dtype).to(device)
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """What a version of the weights holds: parameters and saved buffers, with tied ones once."""
+    weights: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        weights.setdefault(id(tensor), (name, tensor))
+    return dict(weights.values())
+
+
+def by_block(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Tensors that transformers converts together are in one block, and copies of them all might not fit."""
+    return (dict(items) for _, items in groupby(weights, lambda item: re.findall(r"^.*?\.\d+\.", item[0])))
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if isinstance(child, GradientCheckpointingLayer) else blocks_of(child)
+
+
+def _prepared(model: Any, dtype: torch.dtype) -> Any:
+    # Not `model.to(dtype)`, which would round the rotary frequencies too.
+    for parameter in model.parameters():
+        if parameter.dtype != dtype:
+            parameter.data = parameter.data.to(dtype)
+    model.apply(widen_saved_buffers)
+    # Always in eval mode: dropout would make the trainer's policy differ from the sampler's.
+    return model.eval()
