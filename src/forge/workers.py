@@ -83,18 +83,18 @@ def main() -> None:
             writer.write(frame(message))
             writer.flush()
 
-        call_id, make_handler = receive()
+        ((call_id, make_handler),) = receive()
         try:
             handler = make_handler()
         except InputError as refusal:
             reply((call_id, refusal))
             return
         reply((call_id, "ready"))
-        while request := receive():
-            call_id, (method, arguments) = request
-            began = time.perf_counter()
-            result = getattr(handler, method)(*arguments)
-            reply((call_id, (result, metrics.drain(), time.perf_counter() - began)))
+        while calls := receive():
+            for call_id, (method, arguments) in calls:
+                began = time.perf_counter()
+                result, records = getattr(handler, method)(*arguments), metrics.drain()
+                reply((call_id, (result, records if records.metrics or records.notices else None, time.perf_counter() - began)))
 
 
 class WorkerLost(Exception):
@@ -123,7 +123,7 @@ class _Worker:
             raise reply
 
     def send(self, *messages: Any) -> None:
-        self._writer.write(b"".join(frame((next(self._call_ids), message)) for message in messages))
+        self._writer.write(frame([(next(self._call_ids), message) for message in messages]))
 
     async def receive(self) -> Any:
         """The reply to the oldest call that has none yet."""
@@ -183,7 +183,8 @@ class WorkerPool:
             self._idle.put_nowait(worker)
             for index, (result, records) in zip(taken, answers, strict=False):
                 results[index] = result
-                metrics.absorb(records)
+                if records:
+                    metrics.absorb(records)
 
         if kind in self._quick:
             await use_a_worker(True)
@@ -194,7 +195,7 @@ class WorkerPool:
 
     async def _in_turn(
         self, worker: _Worker, method: str, calls: Sequence[tuple[Any, ...]], kind: Hashable
-    ) -> list[tuple[Any, Records]]:
+    ) -> list[tuple[Any, Records | None]]:
         """Each call has its own time limit. If the worker is lost it is replaced, and later calls have no result."""
         results, spent = [], 0.0
         try:
@@ -209,9 +210,9 @@ class WorkerPool:
             status, spent = await worker.kill(), math.inf
             await worker.start(self._make_handler)
             if isinstance(error, TimeoutError):
-                results.append((WorkerLost(f"it ran past {self._timeout_key}={self._timeout_s:g}", True), Records()))
+                results.append((WorkerLost(f"it ran past {self._timeout_key}={self._timeout_s:g}", True), None))
             elif len(calls) == 1:  # Among several, a death may take earlier answers along, and blame the wrong call.
-                results.append((WorkerLost(f"it ended its process, with status {status}", False), Records()))
+                results.append((WorkerLost(f"it ended its process, with status {status}", False), None))
         (self._quick.add if spent < _QUICK_S * len(calls) else self._quick.discard)(kind)
         return results
 

@@ -47,7 +47,7 @@ def _response(one: Episode) -> Response:
 
 def with_scores(group: Group, scores: list[Score]) -> Group:
     pairs = zip(group.episodes, scores, strict=True)
-    episodes = (replace(one, reward=own.total, rewards=own.parts, reward_failed=own.failed) for one, own in pairs)
+    episodes = (one.changed(reward=own.total, rewards=own.parts, reward_failed=own.failed) for one, own in pairs)
     return Group(group.prompt, tuple(episodes))
 
 

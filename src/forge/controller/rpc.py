@@ -80,14 +80,17 @@ class _Outbox:
             if self._open <= 0:
                 self._idle.set()
             self._answers.append(answer)
-            if len(self._answers) == 1:
-                _sender.submit(self._send).add_done_callback(Future.result)  # Which logs an error.
+            is_first = len(self._answers) == 1
+        if is_first and (self._idle.is_set() or time.monotonic() > self._sent_at + LINGER_S):
+            self._send()
+        elif is_first:
+            _sender.submit(self._send, LINGER_S).add_done_callback(Future.result)  # Which logs an error.
 
-    def _send(self) -> None:
-        self._idle.wait(self._sent_at + LINGER_S - time.monotonic())
-        self._sent_at = time.monotonic()
+    def _send(self, linger_s: float = 0) -> None:
+        if linger_s:
+            self._idle.wait(self._sent_at + linger_s - time.monotonic())
         with self._lock:
-            answers, self._answers = self._answers, []
+            answers, self._answers, self._sent_at = self._answers, [], time.monotonic()
         self._port.send(answers)
 
 
@@ -105,9 +108,10 @@ class _Reply:
 
 
 class RpcServer(Actor):
-    """Runs the endpoints that an `RpcClient`'s message names, and sends their answers back."""
+    """Runs the endpoints that an `RpcClient`'s message names, and sends their answers back.
 
-    """Monarch hands an actor one message at a time, so endpoints take turns or overlap just as they do under it."""
+    Monarch hands an actor one message at a time, so endpoints take turns or overlap just as they do under it.
+    """
 
     async def _forge_answer(self, port: Port | None, calls: list[Call]) -> None:
         for reply, call in zip(self._forge_replies(port, calls), calls, strict=True):

@@ -18,6 +18,7 @@ import numpy as np
 
 from forge.config.schema import TrainerConfig
 from forge.observability import record_metric
+from forge.observability.metrics import Records
 from forge.rl.objective import Objective, Unit
 from forge.rl.types import Batch, Episode, Group, RankBatch, Sample, Totals
 
@@ -147,7 +148,8 @@ def _with_gradient(groups: Sequence[Group], objective: Objective) -> list[Group]
     If none can, one is computed all the same. That gives the step its metrics, and every parameter a gradient
     of 0, without which AdamW would leave out its momentum, its decay and its count of steps.
     """
-    kept = [replace(group, episodes=tuple(filter(objective.has_gradient, group.episodes))) for group in groups]
+    groups = [Group(replace(group.prompt, metrics=Records()), group.episodes) for group in groups]  # Those stay here.
+    kept = [Group(group.prompt, tuple(filter(objective.has_gradient, group.episodes))) for group in groups]
     if objective.unit == "group":
         return [group for group, own in zip(groups, kept, strict=True) if own.episodes] or [groups[0]]
     longest = max(groups[0].episodes, key=lambda episode: episode.targets)

@@ -191,6 +191,13 @@ class Episode:
         answer, own = None if reply.answer == reply.text else reply.answer, None if reward is None else float(reward)
         return cls(tuple(samples), last.truncated, reply.text, answer, reply.reasoning, messages, own)
 
+    def changed(self, **fields: Any) -> "Episode":
+        """As `dataclasses.replace`, in a fifth of the time."""
+        if not fields.keys() <= vars(self).keys():
+            raise TypeError(f"an episode has no {', '.join(fields.keys() - vars(self).keys())}")
+        vars(copy := object.__new__(Episode)).update(vars(self), **fields)
+        return copy
+
     @property
     def targets(self) -> int:
         """The number of tokens that carry loss, in all of its samples."""
@@ -288,7 +295,7 @@ class Group:
     def with_each(self, name: str, values: Iterable[Any]) -> "Group":
         """A copy in which each episode has its value in the field `name`."""
         pairs = zip(self.episodes, values, strict=True)
-        return Group(self.prompt, tuple(replace(episode, **{name: value}) for episode, value in pairs))
+        return Group(self.prompt, tuple(episode.changed(**{name: value}) for episode, value in pairs))
 
     def with_values(self, name: str, values: Iterable[ArrayLike]) -> "Group":
         """A copy in which each of `samples` has its numbers, one for each target, under `name`."""
