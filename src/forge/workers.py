@@ -94,7 +94,12 @@ def main() -> None:
             for call_id, (method, arguments) in calls:
                 began = time.perf_counter()
                 result, records = getattr(handler, method)(*arguments), metrics.drain()
-                reply((call_id, (result, records if records.metrics or records.notices else None, time.perf_counter() - began)))
+                reply(
+                    (
+                        call_id,
+                        (result, records if records.metrics or records.notices else None, time.perf_counter() - began),
+                    )
+                )
 
 
 class WorkerLost(Exception):
