@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from contextlib import suppress
-from functools import cache, wraps
+from functools import wraps
 from pathlib import Path
 
 from forge import endpoint
@@ -67,18 +67,20 @@ def _spring(place: str) -> None:
     os.kill(victim, signal)
 
 
-@cache
 def _lay(place: str) -> None:
     module, _, path = place.partition(":")
     class_name, name = path.split(".")
     owner = getattr(sys.modules[module], class_name)
     original = getattr(owner, name)
+    if hasattr(original, "is_trapped"):
+        return
 
     @wraps(original)
     def trapped(*args, **kwargs):
         _spring(place)
         return original(*args, **kwargs)
 
+    trapped.is_trapped = True
     setattr(owner, name, trapped)
 
 

@@ -1,6 +1,7 @@
 """A small step whose log-probs are given, so that a loss can be worked out with no model."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from forge.models.device import to_device
 from forge.models.packing import shard_batch
 from forge.rl.objective import ModelOutput, PolicyObjective
-from forge.rl.types import Batch, Group
+from forge.rl.types import Batch
 from tests import tiny
 
 MAX_LENGTH = 4
@@ -34,7 +35,7 @@ def evaluate(*overrides):
         tiny.episode([0], [0] * len(sampler), sampler, ref_logprobs=reference, advantage=advantage, truncated=cut)
         for sampler, reference, advantage, cut in zip(SAMPLER, REFERENCE, ADVANTAGES, TRUNCATED, strict=True)
     )
-    group, logprobs = Group(None, episodes), flat(LOGPROBS).requires_grad_()
+    group, logprobs = replace(tiny.group(1, [1]), episodes=episodes), flat(LOGPROBS).requires_grad_()
     ((work,),) = shard_batch(Batch(0, (group,)), objective, config.trainer, 1)
     on_cpu = partial(to_device, dtype=torch.float32, device=cpu)
     # A later version than the one that sampled.

@@ -292,7 +292,7 @@ async def a_damaged_checkpoint_is_set_aside_for_the_one_before(bench):
         shutil.rmtree(aside)
 
     (newest / disk.MANIFEST).write_text('{"format_version": 3}')
-    with pytest.raises(InputError, match="has format 2, and this Forge reads up to 1"):
+    with pytest.raises(InputError, match="has format 3, and this Forge reads up to 2"):
         await bench.checkpoints.restore()
     shutil.copy(whole / disk.MANIFEST, newest)
 

@@ -141,9 +141,8 @@ class ReplayBuffer(Batches):
         return await self._roles["replay_buffer"].take.call_one(step)
 
     async def after(self, step: int) -> list[Group]:
-        unsent = [
-            *self._unsent
-        ]  # The buffer answers in order, so it has all that were sent before now, and no later one.
+        # The buffer answers in order, so it has all that were sent before now, and no later one.
+        unsent = [*self._unsent]
         with suppress(ReplicaFailure):  # Its groups have then gone with it, and a resumed run samples them again.
             return (await self._roles["replay_buffer"].replica_set.choose().call("after", step))[0] + unsent
         return unsent
