@@ -2,8 +2,11 @@
 
 import json
 import re
+from dataclasses import replace
 
 import yaml
+
+from forge.config import env
 
 REWARD = "reward/evaluate_response/avg_total_reward"
 TRAINING, ROLLOUTS = "main_perf/continuous_training", "main_perf/continuous_rollouts"
@@ -48,3 +51,10 @@ def write_run(folder, steps=3, config=None, **status):
 
 def reported(page):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text())[1])["runs"]
+
+
+def set_flag(monkeypatch, name):
+    """As for a process that starts with it."""
+    monkeypatch.setenv(name, "1")
+    for flag in ("DISABLE_METRICS", "DISABLE_TIMERS"):
+        monkeypatch.setattr(env, flag, replace(getattr(env, flag)))

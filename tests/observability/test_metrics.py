@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from forge import Reduce, Tracer, record_metric
 from forge.observability import metrics, tracer
+from tests.observability.runs import set_flag
 
 EXACT = {
     Reduce.MEAN: statistics.fmean,
@@ -70,7 +71,7 @@ def test_a_tracer_times_each_phase_and_the_whole(monkeypatch):
 
 @pytest.mark.parametrize(("flag", "keys"), [("DISABLE_PERF_METRICS", {"key"}), ("FORGE_DISABLE_METRICS", set())])
 def test_flags_turn_timers_or_all_metrics_off(monkeypatch, flag, keys):
-    monkeypatch.setenv(flag, "1")
+    set_flag(monkeypatch, flag)
     with Tracer("op"):
         record_metric("key", 1)
     assert metrics.drain().results().keys() == keys

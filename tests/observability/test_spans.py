@@ -7,7 +7,7 @@ from forge import Tracer
 from forge.observability import metrics, tracer
 from forge.observability.report.timeline import MAX_SPANS, read_timeline
 from forge.observability.tracer import SpanLog, record_span
-from tests.observability.runs import LAUNCHED, ROLLOUTS, TRAINING, step_spans, write_lines
+from tests.observability.runs import LAUNCHED, ROLLOUTS, TRAINING, set_flag, step_spans, write_lines
 
 
 def logged(folder):
@@ -34,7 +34,7 @@ def test_a_phase_is_logged_when_it_ends_with_its_step_and_time_of_day(tmp_path):
 
 @pytest.mark.parametrize("flag", ["DISABLE_PERF_METRICS", "FORGE_DISABLE_METRICS"])
 def test_no_span_is_kept_with_timers_off(tmp_path, monkeypatch, flag):
-    monkeypatch.setenv(flag, "1")
+    set_flag(monkeypatch, flag)
     log = SpanLog(tmp_path)
     Tracer("op").start().stop()
     log.flush()

@@ -93,7 +93,7 @@ class PolicyActor(ForgeActor):
         with metric_scope(manifest.version):
             began = time.perf_counter()
             fetched = await self._channel.fetch(via, manifest)
-            if not env.DISABLE_TIMERS.value():
+            if not env.DISABLE_TIMERS.is_on:
                 seconds = time.perf_counter() - began
                 record_metric("policy_worker_perf/update/fetch/duration_avg_s", seconds)
                 record_metric("policy_worker_perf/update/fetch/duration_max_s", seconds, Reduce.MAX)

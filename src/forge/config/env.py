@@ -4,6 +4,7 @@ import os
 import shutil
 import sysconfig
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 
 from forge.errors import InputError
@@ -23,6 +24,11 @@ class Flag:
         if text and text not in _WORDS:
             raise InputError(f"the environment variable {self.name}={text} must be 1 or 0")
         return _WORDS.get(text)
+
+    @cached_property
+    def is_on(self) -> bool:
+        """Read once in a process, for flags that every metric asks about."""
+        return bool(self.value())
 
 
 DISABLE_METRICS = Flag("FORGE_DISABLE_METRICS", "record no metrics")

@@ -98,7 +98,7 @@ _lock = threading.Lock()
 
 def record_metric(key: str, value: SupportsFloat, reduce: Reduce = Reduce.MEAN, count: float = 1) -> None:
     """Record a value in any process of a run. With `count`, it is the mean of that many values."""
-    if count and not env.DISABLE_METRICS.value():
+    if count and not env.DISABLE_METRICS.is_on:
         number, (place, prefix) = float(value), _scope.get()
         with _lock:
             _records_of(place).include(prefix + key, reduce, count, number * count, number, number, 0.0)

@@ -113,7 +113,7 @@ class Tracer:
     def stop(self) -> None:
         self._require_start()
         marks, self._marks, end = self._marks, [], self._now()
-        if env.DISABLE_TIMERS.value():
+        if env.DISABLE_TIMERS.is_on:
             return
         if self._on_gpu:
             end.synchronize()
@@ -145,7 +145,7 @@ class Tracer:
         return event
 
     def _record_span(self, name: str, began: Any, ended: Any) -> None:
-        if not (self._on_gpu or env.DISABLE_TIMERS.value() or env.DISABLE_METRICS.value()):
+        if not (self._on_gpu or env.DISABLE_TIMERS.is_on or env.DISABLE_METRICS.is_on):
             record_span(name, began, ended)
 
     def _record(self, name: str, began: Any, ended: Any) -> None:

@@ -45,8 +45,8 @@ class Sample:
     @classmethod
     def of(cls, prompt_ids: Sequence[int], response_ids: Sequence[int], **values: Any) -> "Sample":
         """A sample whose targets are the response."""
-        ids = _array("i", [*prompt_ids, *response_ids])
-        return cls(ids, np.arange(len(ids)) >= len(prompt_ids), values)
+        mask = np.frombuffer(bytes(len(prompt_ids)) + b"\1" * len(response_ids), bool)
+        return cls(_array("i", prompt_ids, response_ids), mask, values)
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -82,9 +82,9 @@ class Sample:
         return replace(self, values={**self.values, **values})
 
 
-def _array(code: str, numbers: Sequence[float]) -> np.ndarray:
-    """From a list this is twice as fast as NumPy."""
-    return np.frombuffer(struct.pack(f"{len(numbers)}{code}", *numbers), code)
+def _array(code: str, *parts: Sequence[float]) -> np.ndarray:
+    """From lists this is several times as fast as NumPy."""
+    return np.frombuffer(b"".join(struct.Struct(f"{len(part)}{code}").pack(*part) for part in parts), code)
 
 
 def _bytes(array: np.ndarray) -> bytes:
