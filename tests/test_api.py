@@ -114,7 +114,7 @@ class CtrlCAtAStep(io.StringIO):
     def write(self, text):
         if not self.pressed and re.search(r"^step +\d+/", text, re.MULTILINE):
             self.pressed = True
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt  # Not the signal, which a job in the background ignores.
         return super().write(text)
 
 

@@ -17,7 +17,7 @@ DPO = {"program": ("-m", "apps.dpo.main"), "env": {"CUDA_VISIBLE_DEVICES": ""}}
 PAIRS = [(f"w{n} w{n + 1}", f"w{n + 2} " * (n % 3 + 1), f"w{n + 9} w{n + 3}") for n in range(7, 13)]
 
 DYING = """
-import os, sys
+import os, sys, time
 from apps.dpo import main
 from forge.run import roles
 
@@ -27,6 +27,8 @@ class Trainer(roles.TrainerActor):
         train_step = self._trainer.train_step
         def faulty(updates):
             if updates[0].step == 3 and not os.path.exists(DIED):
+                while not os.path.exists(DIED.removesuffix("died") + "checkpoints/step_2"):
+                    time.sleep(0.05)
                 open(DIED, "w").close()
                 os._exit(1)
             train_step(updates)

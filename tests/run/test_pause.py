@@ -32,7 +32,7 @@ def test_a_paused_run_goes_on_with_the_same_processes_and_loses_no_reward(config
 def test_the_watchdog_counts_the_time_in_which_the_run_ran_since_its_last_step(monkeypatch):
     now, warnings, logger = [0.0], [], SimpleNamespace(progressed=0.0, step=4)
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    watchdog = Watchdog(100, logger, lambda: "a call", warnings.append)
+    watchdog = Watchdog(SimpleNamespace(stall_timeout_s=100), logger, lambda: "a call", warnings.append)
 
     def go_on(*gaps):
         for gap in gaps:

@@ -1,5 +1,6 @@
 """On-policy distillation, against plain transformers and against the exact reverse KL."""
 
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 from apps.distill.main import ALGORITHM
 from forge.observability import metrics
 from forge.rl.advantages import with_advantages
-from forge.rl.types import Group
 from forge.training.reference import Reference
 from forge.training.world import World
 from tests import plain, tiny
@@ -75,6 +75,8 @@ def test_the_expected_gradient_is_that_of_the_exact_reverse_kl(model_folder):
     mean = dict.fromkeys(expected, 0)
     for token, logprob in enumerate(own.detach()):
         trainer.lm.zero_grad()
-        trainer.backward(scorer.score([Group(None, (tiny.episode(prompt, [token], [logprob]),))]))
+        trainer.backward(
+            scorer.score([replace(tiny.group(1, [1]), episodes=(tiny.episode(prompt, [token], [logprob]),))])
+        )
         mean = {name: mean[name] + logprob.exp() * one for name, one in gradients_of(trainer, ALONE).items()}
     plain.assert_same_tensors(mean, expected)

@@ -23,6 +23,7 @@ from monarch.actor import ActorError
 
 from forge.clock import Stopwatch
 from forge.config.model import weights_checksum
+from forge.config.schema import TrainingConfig
 from forge.controller import Provisioner
 from forge.controller.replica import Replica, ReplicaFailure, is_fatal
 from forge.controller.restarts import Restarts
@@ -62,9 +63,9 @@ class Watchdog:
     """Says who is waiting for whom when no step has finished for long, and in the end fails the run."""
 
     def __init__(
-        self, limit_s: float, logger: RunLogger, waiting_for: Callable[[], str], warn: Callable[[str], None]
+        self, config: TrainingConfig, logger: RunLogger, waiting_for: Callable[[], str], warn: Callable[[str], None]
     ) -> None:
-        self._limit_s = limit_s
+        self._config = config
         self._logger = logger
         self._waiting_for = waiting_for
         self._warn = warn
@@ -74,7 +75,7 @@ class Watchdog:
         """Call it several times a second, as a longer gap is taken for a pause of the run."""
         if self._progressed != self._logger.progressed:
             self._progressed, self._stopwatch, self._has_warned = self._logger.progressed, Stopwatch(), False
-        if (waited := self._stopwatch.elapsed()) > (limit := self._limit_s):
+        if (waited := self._stopwatch.elapsed()) > (limit := self._config.stall_timeout_s):
             raise Stalled(f"no step has finished for stall_timeout_s={limit:g} {self._describe()}")
         if waited > _WARNING_AT * limit and not self._has_warned:
             self._has_warned = True
@@ -110,9 +111,7 @@ class Supervisor:
             async with self._provisioner, aclosing(self._open_to_scaling()) as scaler:
                 self._provisioner.keep(self._stop_in_time())
                 await self._watch(self._get_hosts(), None)  # A wait in a scheduler's queue is no stall.
-                watchdog = Watchdog(
-                    self.plan.config.stall_timeout_s, self.logger, self._waiting_for, self._console.warn
-                )
+                watchdog = Watchdog(self.plan.config, self.logger, self._waiting_for, self._console.warn)
                 await self._watch(self._start(scaler), watchdog)
                 try:
                     await self._watch(self._train(), watchdog)

@@ -29,6 +29,8 @@ _KNOWN = {
     "checkpoint_perf/copy": ("checkpoint", "checkpoint"),
     "checkpoint_perf/write": ("checkpoint", "writing"),
 }
+# These only repeat what the lanes show.
+_OVERLAPPING = ("main_perf/step", "policy_perf/generate")
 # A moment counts for the first of these that is going on.
 _CAUSES = ("training", "checkpoint", "data", "generation", "rewards", "reference", "evaluation", "weights")
 _FOR_A_BATCH = ("data", "generation", "rewards", "reference")
@@ -103,7 +105,7 @@ def _read(folder: Path) -> tuple[dict[float, list[TimelineBar]], bool]:
 def _spans(line: Row) -> Iterator[TimelineBar]:
     with suppress(KeyError, TypeError, ValueError):
         for name, step, start, end in line["spans"]:
-            if name != "main_perf/step" and end > start:
+            if name not in _OVERLAPPING and end > start:
                 yield TimelineBar(*_KNOWN.get(name, (str(name), "timer")), int(step), float(start), float(end))
 
 
