@@ -60,6 +60,13 @@ def test_a_role_weighs_the_tokens_of_a_rollout_that_branches(model_folder, tmp_p
     assert main(["plan", f"--algorithm={program}", f"--config={config}", "copied_weight=0.25"]) == 0
 
 
+def test_a_loop_that_would_ignore_dynamic_sampling_is_stopped(model_folder, tmp_path):
+    config, program = tiny_config(tmp_path, model_folder()), example("weighted.py", tmp_path)
+    settings = ("dynamic_sampling.enabled=true", "max_policy_age=0", "loss.beta=0", "eval.path=null")
+    run = Command(config, tmp_path / "run", *settings, program=[program], env=NO_GPU).finish(2)
+    assert "needs a loop that calls run.replacement" in run.err
+
+
 def test_an_objective_of_ones_own_trains_on_another_algorithms_loop(model_folder, tmp_path):
     pair = {"prompt": "w7 w8", "chosen": " w9 w10", "rejected": " w11"}
     (tmp_path / "pairs.jsonl").write_text(json.dumps(pair))

@@ -38,6 +38,8 @@ class ReverseKl(PolicyObjective):
     The policy gradient with its negative as the advantage is the gradient of that token's KL.
     """
 
+    unit = "sample"
+
     def advantages(self, output: ModelOutput) -> Any:
         kl = output.logprobs.detach() - output.values("teacher_logprobs")
         output.record("distill/kl", kl)

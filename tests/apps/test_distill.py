@@ -45,6 +45,18 @@ def test_a_lora_student_nears_its_teacher_with_no_reward_through_a_death_and_a_r
     assert (run.folder / "model/adapter_model.safetensors").exists()
 
 
+@pytest.mark.large
+@pytest.mark.actors
+def test_a_rollouts_reward_is_not_dropped_for_lack_of_rewards(model_folder, tmp_path):
+    (tmp_path / "paid.py").write_text(
+        "from forge.rl import Episode\n"
+        "async def roll(row, sampler): return [Episode.of(await sampler(row.prompt), reward=1)]"
+    )
+    settings = (f"teacher={model_folder()}", "rewards=[]", "eval.path=null", f"rollout={tmp_path}/paid.py:roll")
+    run = Command(tiny_config(tmp_path, model_folder()), tmp_path / "run", *settings, **DISTILL).finish(2)
+    assert "which no reward reads" in run.err
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(model_folder, tmp_path):
     require_same_vocabulary(ModelSpec(model_folder("qwen3"), model_folder()), "teacher")
     other = Path(shutil.copytree(model_folder(), tmp_path / "other"), "tokenizer.json")

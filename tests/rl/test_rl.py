@@ -7,6 +7,7 @@ from forge.errors import InputError
 from forge.observability import metrics
 from forge.rl.advantages import advantages, with_advantages, with_batch_scale
 from forge.rl.buffer import Buffer
+from forge.rl.objective import PolicyObjective
 from forge.rl.types import Batch, Slot
 from tests import tiny
 
@@ -68,7 +69,18 @@ def test_a_users_function_gives_the_advantage_of_an_episode_or_of_each_of_its_to
 
 @pytest.mark.parametrize(
     "expression",
-    ["None", "1.0", "[1, 2]", "[1, 2, 3, 4]", "[1, None, 2]", "[1, 'a', 2]", "[1, [1, 2, 3], 2]", "[1e999] * 3"],
+    [
+        "None",
+        "1.0",
+        "[1, 2]",
+        "[1, 2, 3, 4]",
+        "[1, None, 2]",
+        "[1, 'a', 2]",
+        "[1, [1, 2, 3], 2]",
+        "[1e999] * 3",
+        "{0: 5, 1: 5, 2: 5}",
+        "{1, 2, 3}",
+    ],
 )
 def test_a_users_advantages_are_refused_unless_they_fit_the_group(tmp_path, expression):
     with pytest.raises(InputError, match=r"own\.py:advantages must return an advantage for each of the 3 episodes"):
@@ -94,3 +106,12 @@ def test_the_buffer_waits_for_a_whole_step_and_orders_it_by_slot():
     results = metrics.drain().results()
     assert results["buffer/sample/avg_buffer_utilization_pct"] == 75
     assert results["buffer/evict/max_policy_staleness"] == 1
+
+
+@pytest.mark.parametrize(
+    ("declared", "loss", "unit"),
+    [(None, "dapo", "group"), ("group", "gspo", "group"), ("sample", "dapo", "sample"), ("sample", "gspo", "episode")],
+)
+def test_a_users_policy_objective_is_never_split_more_finely_than_it_allows(declared, loss, unit):
+    own = type("Own", (PolicyObjective,), {"unit": declared} if declared else {})
+    assert own(tiny.config(f"loss.type={loss}")).unit == unit

@@ -52,3 +52,23 @@ def test_a_round_in_lockstep_is_one_call_in_slot_order_once_every_active_slot_is
 
     assert asyncio.run(main()) == [["20a", "20b", "21a", "21b"], ["00a", "00b", "01a", "01b"], ["10a", "10b"]]
     assert rounds == [["00a", "00b", "10a", "10b", "20a", "20b"], ["01a", "01b", "21a", "21b"]]
+
+
+def test_a_round_goes_ahead_without_rollouts_that_wait_for_it():
+    async def generate(calls):
+        return calls
+
+    async def main():
+        policy = SimpleNamespace(
+            generate_together=SimpleNamespace(route=generate), replica_set=SimpleNamespace(serving=[0])
+        )
+        batcher, two_at_once = LockstepBatcher(policy, patience_s=0.01), asyncio.Semaphore(2)
+        batcher.active |= {Slot(1, index) for index in range(3)}
+
+        async def roll_out(index):
+            async with two_at_once:
+                return await batcher.join(Slot(1, index), index)
+
+        return await asyncio.wait_for(asyncio.gather(*map(roll_out, range(3))), 60)
+
+    assert asyncio.run(main()) == [0, 1, 2]

@@ -1,7 +1,7 @@
 """Baselines: an episode is judged against the others of its group."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,8 @@ def _with_custom(group: Group, name: str) -> Group:
 
     result = load_callable(name, "the advantage function")(group)
     try:
+        if isinstance(result, Mapping | Set):
+            raise TypeError(f"it gave a {type(result).__name__}, not a list in their order")
         episodes = tuple(with_advantage(*pair) for pair in zip(group.episodes, result, strict=True))
     except (TypeError, ValueError) as error:
         raise InputError(

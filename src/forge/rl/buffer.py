@@ -29,7 +29,6 @@ class Buffer:
                 )
             record_metric("buffer/evict/avg_policy_staleness", staleness.mean(), count=len(staleness))
             record_metric("buffer/evict/max_policy_staleness", most, Reduce.MAX)
-        record_metric("buffer/add/count_episodes_added", len(group.episodes), Reduce.SUM)
         self._steps[slot.step][slot.index] = group
         if len(self._steps[slot.step]) == self._prompts_per_step:
             async with self._filled:

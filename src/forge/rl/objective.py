@@ -103,7 +103,8 @@ class PolicyObjective(Objective):
         self.entropy_gradient = bool(loss.entropy_bonus) or is_custom
         self.needs_advantages = not self.entropy_gradient
         whole = loss.is_custom or loss.type == "gspo" or loss.off_policy_mask_threshold is not None
-        self.unit = "episode" if whole else "sample"
+        if type(self) is PolicyObjective or self.unit == "sample":
+            self.unit = "episode" if whole else "sample"
 
     def setup(self, device: device) -> None:
         from forge.rl.losses import Loss

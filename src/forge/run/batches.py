@@ -9,6 +9,7 @@ from typing import Any
 from forge.clock import Changes
 from forge.config.schema import Config
 from forge.controller.replica import Replica, ReplicaFailure
+from forge.observability import Reduce, record_metric
 from forge.rl.types import Batch, Group, Slot
 
 # A message costs both sides more than a group does, and no group is needed before its step is whole.
@@ -124,6 +125,8 @@ class ReplayBuffer(Batches):
         if slot.index not in (awaited := self._awaited[slot.step]):
             raise ValueError(f"{slot} was filled twice, or was never admitted")
         awaited.remove(slot.index)
+        with group.prompt.metric_scope():  # Here, as a checkpoint may keep a group that is not sent yet.
+            record_metric("buffer/add/count_episodes_added", len(group.episodes), Reduce.SUM)
         self._unsent.append(group)
         if len(self._unsent) == _GROUPS_A_MESSAGE or not awaited:
             await self._send()

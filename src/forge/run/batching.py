@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from forge.clock import Changes
@@ -47,9 +48,10 @@ class LockstepBatcher:
     waits until each slot in `active` has a call in it. It is one call, so after a fault all of it is sampled again.
     """
 
-    def __init__(self, policy: Service) -> None:
+    def __init__(self, policy: Service, patience_s: float | None = None) -> None:
+        """After `patience_s` a round goes ahead with the calls that it has, as the other slots may wait for them."""
         self.active: set[Slot] = set()
-        self._policy = policy
+        self._policy, self._patience_s = policy, patience_s
         self._waiting: list[_Member] = []
         self._changes = Changes()
 
@@ -71,7 +73,9 @@ class LockstepBatcher:
         self._changes.notify()
 
     async def _sample_round(self, members: list[_Member]) -> None:
-        await self._changes.until(lambda: self.active <= {slot for slot, *_ in members})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience_s):
+                await self._changes.until(lambda: self.active <= {slot for slot, *_ in members})
         self._waiting = []
         members.sort(key=lambda member: member[0])
         calls, results = [call for _, call, _ in members], [result for *_, result in members]

@@ -207,7 +207,7 @@ def _find_model(config: TrainingConfig, dtype: str) -> tuple[ModelSpec, SettledL
 
 
 def _warn(config: TrainingConfig) -> None:
-    if config.online and config.online.rewards and config.online.group_size == 1:
+    if (online := config.online) and online.rewards and online.group_size == 1 and ":" not in online.loss.advantage:
         notice("with group_size=1 every advantage is 0, so the rewards teach nothing")
     if config.trainer.optimizer.warmup_steps > config.steps:
         notice("trainer.optimizer.warmup_steps is above steps, so the learning rate never reaches lr")

@@ -52,7 +52,9 @@ class Run:
         self._plan, self._checkpoints, self._logger = plan, checkpoints, logger
         self._objective = plan.algorithm.objective(self.config)
         self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models()}
-        self._lockstep = LockstepBatcher(roles["policy"]) if plan.in_lockstep else None
+        # A user's rollouts may wait for each other, as behind a semaphore.
+        self._lockstep = LockstepBatcher(self.policy, 1 if self.config.rollout else None) if plan.in_lockstep else None
+        self._unjudged: set[Slot] = set()
         self._prompts: dict[int, asyncio.Future[list[Prompt | None]]] = {}
         if config := plan.config.online:
             self._rollout = self._choose_rollout()
@@ -80,7 +82,10 @@ class Run:
 
     async def take(self, step: int) -> Batch:
         """The step's batch, from the replay buffer if the run has one, or else from the data set."""
-        return await self.buffer.take(step)
+        batch = await self.buffer.take(step)
+        if any(slot.step == step for slot in self._unjudged):
+            raise InputError("dynamic_sampling.enabled=true needs a loop that calls run.replacement for every group")
+        return batch
 
     async def with_logprobs(self, role: str, group: Group) -> Group:
         """The group with the log-probs of one of the config's `frozen_models`. Groups that wait are scored together."""
@@ -162,13 +167,17 @@ class Run:
                     f"and returned {episodes!r:.200}"
                 )
             record_episodes(episodes)
-        if lockstep and (prompt.held_out or not self.config.dynamic_sampling.enabled):
+        if self.config.dynamic_sampling.enabled and not prompt.held_out:
+            self._unjudged.add(slot)
+        elif lockstep:
             lockstep.leave(slot)
         return Group(prompt, tuple(episodes))
 
     async def score(self, group: Group) -> Group:
         """The group with its rewards, if the run has any."""
         if not (reward := self.roles.get("reward_actor")):
+            if any(episode.environment_reward for episode in group.episodes):
+                raise InputError("the episodes come with a reward, which no reward reads; add environment to rewards")
             return group
         scores, records = await reward.score.route(Answers.of(group, self.config.steps))
         group.prompt.metrics.merge(records)
@@ -176,6 +185,7 @@ class Run:
 
     async def replacement(self, group: Group) -> Prompt | None:
         """The slot's next prompt, if dynamic sampling discards this scored group. Ask once for every group."""
+        self._unjudged.discard(group.prompt.slot)
         if self._dynamic_sampling.discards(group):
             return await self.dataset.prompt.call_one(group.prompt.slot, group.prompt.attempt + 1)
         if self._lockstep:
