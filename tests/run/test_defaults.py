@@ -9,6 +9,7 @@ import yaml
 
 from apps.grpo.main import ALGORITHM
 from forge.errors import InputError
+from forge.observability import metrics
 from forge.run.plan_report import plan_report
 from forge.run.preflight import preflight
 from tests import plain, tiny
@@ -45,6 +46,12 @@ def test_the_plan_refuses_a_held_out_prompt_that_the_run_would(model_folder, tmp
     config = tiny.config(f"model={model_folder()}", f"dataset.path={data}", f"eval.path={data}", "max_res_tokens=auto")
     with pytest.raises(InputError, match=r"data.jsonl:2: the held-out prompt has 1034 tokens"):
         plan_report(config)
+
+
+def test_a_notice_from_measuring_the_prompts_is_left_to_the_console(model_folder, tmp_path, capfd):
+    lengths(model_folder(), rows(tmp_path / "data.jsonl", 3), "environment.tools=[calculator]")
+    assert any("takes no tools" in text for text in metrics.drain().notices)
+    assert "takes no tools" not in capfd.readouterr().err
 
 
 def test_a_reference_to_a_length_that_is_not_settled_yet_is_refused():

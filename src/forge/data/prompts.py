@@ -5,6 +5,7 @@ The data is measured before the run starts, in a process of its own, as the cont
 
 import asyncio
 import heapq
+import logging
 import os
 import random
 from collections.abc import Callable, Mapping
@@ -195,9 +196,10 @@ def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
 
 def in_a_worker(make: Callable[[], Any], config: TrainingConfig, method: str, *arguments: Any) -> Any:
     """Call a method of what `make` gives, in a new process."""
+    quiet = logging.getLogger("forge").hasHandlers()  # It shares the terminal, so it prints notices only if we do.
 
     async def call() -> Any:
-        pool = WorkerPool(partial(_Refusing, make), 1, config.stall_timeout_s, "stall_timeout_s")
+        pool = WorkerPool(partial(_Refusing, make, quiet), 1, config.stall_timeout_s, "stall_timeout_s")
         await pool.start()
         try:
             with metric_scope(Records()):  # The dataset actor will record the same.
@@ -213,8 +215,10 @@ def in_a_worker(make: Callable[[], Any], config: TrainingConfig, method: str, *a
 
 
 class _Refusing:
-    def __init__(self, make: Callable[[], Any]) -> None:
+    def __init__(self, make: Callable[[], Any], quiet: bool) -> None:
         self._make = make
+        if quiet:
+            logging.getLogger("forge").addHandler(logging.NullHandler())
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
