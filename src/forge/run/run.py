@@ -5,7 +5,7 @@ import inspect
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from forge.actors.reward import Answers, with_scores
 from forge.config.keys import given
@@ -45,7 +45,7 @@ class Run:
     ) -> None:
         self.config: Any = plan.config
         self.roles, self.dataset, self.trainer = roles, roles["dataset"], roles["trainer"]
-        self.policy: Any = roles.get("policy")
+        self.policy = cast(Any, roles.get("policy"))
         self.reference: Any = roles.get("ref_model")
         self.buffer: Any = batches
         self._weights: Any = weights
