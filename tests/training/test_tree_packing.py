@@ -18,6 +18,7 @@ from tests import plain, tiny
 from tests.ranks import on_ranks
 from tests.trainers import Trainer, gradients_of
 
+PROMPT = tiny.group(1, [1]).prompt
 ALONE = World(0, 1, torch.device("cpu"))
 OWN = Path(__file__).parents[1] / "rl" / "own_losses.py"
 UNITS = st.sampled_from(["sample", "episode", "group"])
@@ -36,7 +37,7 @@ def batches(routed):
     def some(strategy):
         return st.lists(strategy, min_size=1, max_size=3).map(tuple)
 
-    return some(some(some(samples(routed)).map(Episode)).map(lambda episodes: Group(None, episodes)))
+    return some(some(some(samples(routed)).map(Episode)).map(lambda episodes: Group(PROMPT, episodes)))
 
 
 def inputs_of(ids, routing):
