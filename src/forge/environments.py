@@ -39,6 +39,9 @@ _BINARY: dict[type, Callable[..., Any]] = {
 class ToolCall:
     name: str
     arguments: Any
+    id: str = ""
+    error: str = ""
+    """Why the call cannot be run, for the model to read."""
 
 
 @dataclass(frozen=True)
