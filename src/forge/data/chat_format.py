@@ -77,9 +77,11 @@ class ChatFormat:
         *,
         stop_ids: Collection[int] = (),
         visible: Collection[str] = (),
+        parser: str | None = None,
     ) -> None:
         """`stop_ids` are the model's own. A reply has no special tokens but `<think>`'s and those in `visible`."""
-        self._tokenizer = tokenizer
+        self._tokenizer = self.tokenizer = tokenizer
+        self.variables = variables or {}
         self._trials = trials = _Trials(tokenizer, variables)
         self._end = trials.turn_end()
         self.stop_ids = frozenset((*stop_ids, *self._end.token_ids))

@@ -129,7 +129,7 @@ def encode_prompt(
     variables: Mapping[str, Any] | None = None,
 ) -> tuple[int, ...]:
     """Apply the chat template, with the run's `tools` and `variables`. A tokenizer with none takes text as it is."""
-    chat = _chat(row, system_prompt, tools, variables)
+    chat = row_chat(row, system_prompt, tools, variables)
     if tokenizer.chat_template:
         (template := template_of(tokenizer)).check(chat)
         text = template.prompt(chat)
@@ -152,7 +152,7 @@ def checked_prompts(
     passed: set[tuple[str, ...]] = set()
     for row in rows:
         if (shape := _plain_shape(row, template)) not in passed:
-            check(_chat(row, system_prompt, tools, variables))
+            check(row_chat(row, system_prompt, tools, variables))
             if shape:
                 passed.add(shape)
         yield row
@@ -176,7 +176,7 @@ def needs_special_tokens(tokenizer: Any, text: str) -> bool:
     return not (tokenizer.chat_template or (tokenizer.bos_token and text.startswith(tokenizer.bos_token)))
 
 
-def _chat(row: Row, system_prompt: str | None, tools: Tools | None, variables: Mapping[str, Any] | None) -> Chat:
+def row_chat(row: Row, system_prompt: str | None, tools: Tools | None, variables: Mapping[str, Any] | None) -> Chat:
     messages = as_messages(row.prompt, row.system or system_prompt)
     schemas = unlisted(row.tools, messages)
     if tools and row.tools:
