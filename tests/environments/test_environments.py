@@ -1,15 +1,13 @@
-import asyncio
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forge.config.schema import EnvironmentConfig
 from forge.data.tokenizer import describe_tools
-from forge.environments import Reply, ToolCall, UserCode, calculator
-from forge.errors import InputError, RunError
+from forge.environments import calculator
+from forge.environments.handlers import EnvironmentCode
+from forge.errors import InputError
 from forge.observability import metrics
-from forge.rollouts.responder import Dialogue, Responder
 from tests import tiny
 from tests.environments import samples
 
@@ -82,34 +80,6 @@ def test_a_template_or_tool_that_cannot_work_is_refused(template, tool, message)
 
 def test_wrong_names_and_parameters_are_refused():
     with pytest.raises(InputError, match="did you mean calculator"):
-        UserCode(EnvironmentConfig(tools=["calculater"]))
+        EnvironmentCode(EnvironmentConfig(tools=["calculater"]))
     with pytest.raises(InputError, match="has a parameter n, which is neither"):
-        UserCode(EnvironmentConfig(fn=f"{SAMPLES}:look_up")).check(["question"])
-
-
-def test_a_tool_that_fails_tells_the_model_and_an_environment_that_fails_costs_its_episode():
-    async def main():
-        responder = Responder(EnvironmentConfig(LOOK_UP.tools, f"{SAMPLES}:Moody", timeout_s=2, workers=1))
-        await responder.pool.start()
-        try:
-            calls = (*(ToolCall("look_up", {"n": n}) for n in (0, -1, -2, 7)), ToolCall("f", {}))
-            said = await responder.answer(Dialogue({}), Reply("", "", calls=calls), False)
-            dialogues = {Reply(text, text): Dialogue({}) for text in ("text", "nan", "unknown", "good")}
-            assert [await responder.answer(one, reply, False) for reply, one in dialogues.items()] == [None] * 4
-            with pytest.raises(RunError, match=r"(?s)fails in every turn.*KeyError: 'unknown'"):
-                for _ in range(128):
-                    await responder.answer(Dialogue({}), Reply("unknown", "unknown"), False)
-        finally:
-            await responder.pool.close()
-        return [message["content"] for message in said], [(one.failed, one.reward) for one in dialogues.values()]
-
-    said, outcomes = asyncio.run(main())
-    assert said == [
-        "Error: ZeroDivisionError: division by zero",
-        "Error: it ran past environment.timeout_s=2",
-        "Error: it ended its process, with status -6",
-        "w7 w8",
-        "Error: there is no tool f; there is look_up",
-    ]
-    assert outcomes == [(True, 0), (True, 0), (True, 0), (False, 2)]
-    assert metrics.drain().results()["environment/count_tool_errors"] == 4
+        EnvironmentCode(EnvironmentConfig(fn=f"{SAMPLES}:look_up")).check(["question"])

@@ -7,37 +7,27 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forge.actors.reward import EnvironmentActor
 from forge.config.schema import EnvironmentConfig
 from forge.data.rows import Row
-from forge.data.tokenizer import describe_tools, encode_prompt
 from forge.models.loading import weights_of
 from forge.observability import metrics
 from forge.rl import Batch, Completion, Episode, Group, PolicyObjective, Prompt, Slot
-from forge.rollouts.turns import MultiTurn
 from forge.training.trainer import Trainer
 from tests import plain, tiny
-from tests.data.formats import CHANNELS, CHATML, OPENS_THINK, byte_tokenizer
+from tests.data.formats import CHANNELS, CHATML, OPENS_THINK
 from tests.environments import samples
 from tests.generation.serving import ON_GPU, Serving
-from tests.rollouts.roles import Local, sampler_of
+from tests.rollouts.roles import rollout_of, sampler_of, scripted
 from tests.run.command import Command, tiny_config
 from tests.training.test_trainer import ALONE
 
 SETTINGS = EnvironmentConfig([f"{samples.__file__}:look_up"], f"{samples.__file__}:Countdown", max_turns=3, workers=1)
 
 
-async def roll_out(prompt, config, spec, engine, ways=(False,)):
-    """The prompt's episodes, for each value of `in_rounds`."""
-    environment, groups = EnvironmentActor(config), []
-    await environment.setup()
-    try:
-        for in_rounds in ways:
-            (sampler := await sampler_of(prompt, config, spec, engine)).seed = 3
-            groups.append(await MultiTurn(config, Local(environment).answer.route, in_rounds)(prompt.row, sampler))
-    finally:
-        await environment.teardown()
-    return groups
+async def roll_out(prompt, config, spec, engine):
+    async with rollout_of(config, spec) as rollout:
+        (sampler := await sampler_of(prompt, config, spec, engine)).seed = 3
+        return await rollout(prompt.row, sampler)
 
 
 def sequence(episode):
@@ -50,18 +40,21 @@ def sequence(episode):
 def test_turns_replay_exactly_with_their_routing_and_do_not_depend_on_their_company(tmp_path):
     folder = samples.save_caller("qwen3_moe", tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(2, 12)]}))
-    prompt = Prompt(Slot(1, 0), Row("w9", None, {}, ""), (1, 5, 9, 3, 6))
+    prompt = Prompt(Slot(1, 0), Row("w9", None, {}, ""), (1, 0, 5, 9, 3, 6))
     config = replace(
         tiny.config("trainer.router_replay=true", "group_size=8", "max_res_tokens=60"), environment=SETTINGS
     )
 
     with Serving("torch", folder, router_replay=True) as serving:
         serving.run(serving.send(weights_of(plain.load(folder))))
-        episodes, apart = serving.run(roll_out(prompt, config, tiny.spec(folder), serving.engine, (True, False)))
+        singly = replace(config, environment=replace(SETTINGS, max_episodes=1))
+        episodes, apart = (
+            serving.run(roll_out(prompt, one, tiny.spec(folder), serving.engine)) for one in (config, singly)
+        )
     assert [sequence(one) for one in episodes] == [sequence(one) for one in apart]
     assert {message["role"] for one in episodes for message in one.messages} == {"assistant", "tool", "user"}
     assert {one.truncated for one in episodes} == {False, True} and all(
-        len(sequence(one)) <= 5 + 60 for one in episodes
+        len(sequence(one)) <= 6 + 60 for one in episodes
     )
 
     trainer = Trainer(config, tiny.spec(folder), ALONE, PolicyObjective(config))
@@ -70,32 +63,18 @@ def test_turns_replay_exactly_with_their_routing_and_do_not_depend_on_their_comp
     assert results["rl_trainer/gen_kl_error"] < 1e-9 and results["moe/rerouted_fraction"] == 0
 
 
-class Script:
-    """An engine that says the given turns."""
-
-    def __init__(self, tokenizer, turns):
-        self._turns = (tuple(tokenizer.encode(turn)) for turn in turns)
-
-    async def generate(self, request):
-        ids = next(self._turns)
-        return [Completion.of(request.prompt_ids, ids, (0.0,) * len(ids), (0,) * len(ids))]
-
-
 def play(folder, template, turns, environment, tools=(), variables=None, offers=None, **of_row):
     """The episode in which the model says these turns, and the text of all of its ids."""
     settings = EnvironmentConfig(list(tools), f"{samples.__file__}:{environment}", max_turns=len(turns), workers=1)
-    tokenizer, row = byte_tokenizer(template), Row("Guess.", "18", {}, "", offers, **of_row)
-    offered = describe_tools(tokenizer, settings, variables)
-    prompt = Prompt(Slot(1, 0), row, encode_prompt(tokenizer, row, None, offered, variables))
-    tokenizer.save_pretrained(folder)
-    (folder / "config.json").write_text('{"model_type": "llama"}')
     config = tiny.config("group_size=1", "max_res_tokens=2000")
     config = replace(config, environment=settings, chat_template_kwargs=variables or {})
 
-    ((episode,),) = asyncio.run(
-        roll_out(prompt, config, tiny.spec(str(folder), max_tokens=4000), Script(tokenizer, turns))
-    )
-    return episode, tokenizer.decode(sequence(episode))
+    async def main():
+        async with scripted(folder, template, turns, config) as group:
+            (episode,) = await group(Row("Guess.", "18", {}, "", offers, **of_row))
+            return episode, group.tokenizer.decode(episode.samples[-1].token_ids)
+
+    return asyncio.run(main())
 
 
 @pytest.mark.parametrize(

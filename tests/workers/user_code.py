@@ -1,16 +1,24 @@
-"""Rewards and tools that make processes of their own, or end the one that they are in."""
+"""Rewards and tools that wait, hang, make processes of their own, or end the one that they are in."""
 
+import asyncio
 import ctypes
 import os
+import random
+import signal
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
+import numpy as np
+
 from forge.environments import Step
-from forge.observability.metrics import Records
 from forge.rewards.pool import Outcome
-from forge.workers import frame
+from forge.workers.process import Answer, frame
+
+CONNECTION = uuid.uuid4().int % 2**50
+np.random.random()
 
 
 def forks(response: str, fork=os.fork) -> int:
@@ -50,7 +58,7 @@ def exits(response):
 
 def answers_by_itself(response):
     """As a second copy of the worker would, it repeats the reply to an earlier call."""
-    os.write(int(sys.argv[1]), frame((1, ([Outcome(5.0)], Records(), 0.0))))
+    os.write(int(sys.argv[1]), frame(("answer", 0, Answer([Outcome(5.0)]))))
     return 1
 
 
@@ -58,4 +66,56 @@ def waits_for_a_file(response):
     Path(response + ".begun").touch()
     while not Path(response).exists():
         time.sleep(0.02)
+    return 1
+
+
+def _all_have_come(response):
+    folder, count = response.split()
+    return len(os.listdir(folder)) >= int(count)
+
+
+def meets(response):
+    """Returns once so many calls are under way. With no folder it only waits, on the main thread and its own loop."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    if not response:
+        return asyncio.run(asyncio.sleep(0.5, 1))
+    Path(response.split()[0], f"{os.getpid()} {CONNECTION} {random.random()} {np.random.random()}").touch()
+    while not _all_have_come(response):
+        time.sleep(0.05)
+    return 1
+
+
+async def meets_async(response):
+    Path(response.split()[0], f"{os.getpid()} {uuid.uuid4()}").touch()
+    while not _all_have_come(response):
+        await asyncio.sleep(0.1)
+    return 1
+
+
+def computes_in_a_program(response):
+    subprocess.run([sys.executable, "-S", "-c", "sum(range(1_000_000))"], check=True)
+    return os.getpid()
+
+
+async def hangs_async(response):
+    await asyncio.sleep(0.1)
+    while response == "spins":
+        pass
+    match response:
+        case "waits":
+            await asyncio.sleep(600)
+        case "sleeps":
+            time.sleep(600)
+        case "holds the interpreter":
+            ctypes.PyDLL(None).system(b"exec sleep 600")
+        case "crashes":
+            os.abort()
+    await asyncio.sleep(0.3)
+    return os.getpid()
+
+
+def is_killed_once(response):
+    if not Path(response).exists():
+        Path(response).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
     return 1

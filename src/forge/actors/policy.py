@@ -6,16 +6,13 @@ from forge.config import env, snapshot
 from forge.config.model import ModelSpec, read_model_config
 from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
-from forge.data.chat_format import ChatFormat
 from forge.data.rows import Row
-from forge.data.templating import tool_name
-from forge.data.tokenizer import describe_tools, encode_prompt, load_tokenizer
+from forge.data.tokenizer import encode_prompt
 from forge.errors import InputError
-from forge.generation.engine import Request, all_of, stop_token_ids
+from forge.generation.engine import Request, all_of, chat_format_of
 from forge.generation.spec import EngineSpec
 from forge.observability import Reduce, Tracer, record_metric
 from forge.observability.metrics import metric_scope
-from forge.rewards.functions import parse_rewards
 from forge.rl.types import Completion
 from forge.rollouts.sampler import SamplerCall
 from forge.weights import open_channel
@@ -33,24 +30,15 @@ class PolicyActor(ForgeActor):
         self._channel_spec = channel
 
     async def setup(self) -> None:
-        config, variables = self._config, self._config.chat_template_kwargs
-        self._tokenizer = tokenizer = load_tokenizer(self._spec.tokenizer_folder, config.chat_template)
-        # The reward `thinking` must see its tags, though the tokenizer may count them as special.
-        tags = [spec.options.get("tag") for spec in parse_rewards(config.rewards) if spec.fn == "thinking"]
-        self._chat = ChatFormat(
-            tokenizer,
-            variables,
-            stop_ids=stop_token_ids(self._spec.folder, tokenizer.eos_token_id),
-            visible=[f"<{tag}></{tag}>" for tag in tags if tag],
-        )
+        self._chat = chat_format_of(self._config, self._spec)
+        self._tokenizer = self._chat.tokenizer
         self._stop_ids, self._stop_strings = self._chat.stop_ids, self._chat.stop_strings
         self._channel = open_channel(self._channel_spec)
         # vLLM and its processes know nothing of the snapshot.
         folder, tokenizer_folder = map(snapshot.model_folder, (self._spec.folder, self._spec.tokenizer_folder))
         spec = replace(self._spec, folder=folder, tokenizer_folder=tokenizer_folder)
         self._engine = self._engine_spec.start(spec, self._config.policy)
-        self._tools = describe_tools(tokenizer, config.environment, variables)
-        self._vocabulary = read_model_config(self._spec.folder).get("vocab_size") or len(tokenizer)
+        self._vocabulary = read_model_config(self._spec.folder).get("vocab_size") or len(self._tokenizer)
 
     async def teardown(self) -> None:
         await self._engine.close()
@@ -58,13 +46,13 @@ class PolicyActor(ForgeActor):
     @concurrent_endpoint
     async def generate(self, call: SamplerCall) -> list[Completion]:
         request = self._request(call)
-        return self._with_text(call, request, await self._engine.generate(request))
+        return self._with_text(request, await self._engine.generate(request))
 
     @concurrent_endpoint
     async def generate_together(self, calls: list[SamplerCall]) -> list[list[Completion]]:
         """They enter the engine together and in order."""
         requests = [*map(self._request, calls)]
-        return [*map(self._with_text, calls, requests, await all_of(map(self._engine.generate, requests)))]
+        return [*map(self._with_text, requests, await all_of(map(self._engine.generate, requests)))]
 
     @concurrent_endpoint
     async def sample(self, request: Request) -> list[Completion]:
@@ -76,8 +64,7 @@ class PolicyActor(ForgeActor):
         self, turn_ids: tuple[int, ...], messages: list[dict[str, Any]], tools: Any, variables: dict[str, Any]
     ) -> tuple[int, ...]:
         """`tools` and `variables` are the row's own, so that the chat template is given what it was for the prompt."""
-        offered = self._tools.schemas if self._tools and not self._tools.instructions else None
-        return self._chat.between_turns(turn_ids, messages, **{**variables, "tools": tools or offered})
+        return self._chat.between_turns(turn_ids, messages, **{**variables, "tools": tools})
 
     @concurrent_endpoint
     async def encode(self, text: str) -> tuple[int, ...]:
@@ -114,7 +101,7 @@ class PolicyActor(ForgeActor):
     def _request(self, call: SamplerCall) -> Request:
         config, sampling, ids = self._config, self._config.policy.sampling_params, call.prompt
         if isinstance(ids, Row):
-            settings = (config.dataset.system_prompt, self._tools, config.chat_template_kwargs)
+            settings = (config.dataset.system_prompt, None, config.chat_template_kwargs)
             ids = encode_prompt(self._tokenizer, ids, *settings)
         if (room := self._spec.max_tokens - len(ids)) < 1:
             raise InputError(
@@ -137,8 +124,6 @@ class PolicyActor(ForgeActor):
             with_routing=config.trainer.router_replay,
         )
 
-    def _with_text(self, call: SamplerCall, request: Request, completions: list[Completion]) -> list[Completion]:
-        # A run with no tools leaves a row's calls to its environment.
-        tools = (call.tools or tuple(map(tool_name, self._tools.schemas))) if self._tools else ()
+    def _with_text(self, request: Request, completions: list[Completion]) -> list[Completion]:
         opened = self._chat.open_reasoning(request.prompt_ids)
-        return [replace(one, reply=self._chat.read(one.token_ids, opened, tools)) for one in completions]
+        return [replace(one, reply=self._chat.read(one.token_ids, opened)) for one in completions]

@@ -1,4 +1,4 @@
-"""The roles that run the user's code in worker processes: rewards, and tools and environments."""
+"""The role that scores groups, with the user's rewards in worker processes."""
 
 from array import array
 from dataclasses import dataclass, replace
@@ -13,14 +13,12 @@ from forge.config.model import find_tokenizer
 from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.tokenizer import load_tokenizer
-from forge.environments import Reply
 from forge.errors import InputError
 from forge.observability.metrics import Records, metric_scope
 from forge.rewards.functions import Problem, Response, TrainerState, configured_rewards
 from forge.rewards.grader import Grader, Score, Verdict
 from forge.rewards.pool import RewardPool
 from forge.rl.types import Episode, Group
-from forge.rollouts.responder import Dialogue, Responder
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,10 @@ class RewardActor(ForgeActor):
         """The tokenizer is for rewards that name `prompt_text`."""
         specs = configured_rewards(config)
         groups = config.steps * config.prompts_per_step // config.services.reward_actor.num_replicas
-        self._pool = RewardPool(specs, workers, config.reward_timeout_s)
+        grows = not config.services.reward_actor.threads
+        self._pool = RewardPool(
+            specs, workers, config.reward_timeout_s, grows=grows, max_calls=config.reward_concurrency
+        )
         self._grader = Grader(specs, self._pool, max(groups, 1))
         self._config = config
         self._tokenizer_folder = tokenizer_folder
@@ -93,9 +94,10 @@ class RewardActor(ForgeActor):
 
     async def _verdicts(self, answers: Answers) -> list[Verdict]:
         problem, is_given = answers.problem, any(one.environment_reward is not None for one in answers.responses)
-        if self._config.rollout and is_given and not any(needs.environment_reward for needs in self._pool.needs):
+        giver = "agent" if self._config.agent else "rollout" if self._config.rollout else None
+        if giver and is_given and not any(needs.environment_reward for needs in self._pool.needs):
             raise InputError(
-                "the rollout gives its episodes a reward, which no reward reads; add environment to rewards"
+                f"the {giver} gives its episodes a reward, which no reward reads; add environment to rewards"
             )
         if self._tokenizer is not None:
             text = self._tokenizer.decode(list(answers.prompt_ids), skip_special_tokens=False)
@@ -107,23 +109,3 @@ def _decoder(folder: str) -> Any:
     """Where it can, without `transformers`, which would cost this process seconds and 300 MB."""
     file = Path(snapshot.model_folder(folder), "tokenizer.json")
     return Tokenizer.from_file(str(file)) if file.is_file() else load_tokenizer(folder)
-
-
-class EnvironmentActor(ForgeActor):
-    """Answers the policy's turns. An episode's state travels with each call, so any replica can take the next."""
-
-    def __init__(self, config: Config) -> None:
-        self._responder = Responder(config.environment)
-
-    async def setup(self) -> None:
-        await self._responder.pool.start()
-
-    async def teardown(self) -> None:
-        await self._responder.pool.close()
-
-    @concurrent_endpoint
-    async def answer(
-        self, dialogue: Dialogue, reply: Reply, last: bool
-    ) -> tuple[Dialogue, list[dict[str, Any]] | None, Records]:
-        with metric_scope(records := Records()):
-            return dialogue, await self._responder.answer(dialogue, reply, last), records

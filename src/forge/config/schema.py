@@ -62,15 +62,17 @@ class EvalConfig:
 @dataclass
 class EnvironmentConfig:
     tools: list[str] = key(list, code=True)
-    """Functions that the model may call: `calculator`, `file.py:function` or `module:function`."""
+    """Functions that the model may call: `calculator`, `file.py:function`, `module:function`, or methods of `fn`."""
     fn: str | None = key(None, code=True)
     """A class that follows `forge.environments.Environment`, as `file.py:Class` or `module:Class`."""
     max_turns: int = key(4, POSITIVE)
     """Of the model. `max_res_tokens` bounds them together with all that is said between them."""
     timeout_s: float = key(30.0, POSITIVE, may_change=True)
-    """One call of a tool, or one step of an environment, is killed after this long."""
-    workers: int = key(2, POSITIVE, may_change=True)
-    """Processes that run them, in each replica of `services.environment`."""
+    """One call of a tool, or of an environment's method, is ended after this long."""
+    workers: int | None = key(None, POSITIVE, may_change=True)
+    """Processes for them or for the agent, in each replica of `services.environment`. Default: as many as wait."""
+    max_episodes: int | None = key(None, POSITIVE, may_change=True)
+    """The most episodes, an agent's too, that are under way at once in the whole run. Default: no limit."""
 
     @property
     def in_use(self) -> bool:
@@ -626,7 +628,15 @@ class Config(TrainingConfig):
     rewards: list[Any] = key(REQUIRED, Rule("a list of at least one reward", bool), code=True)
     """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed."""
     reward_timeout_s: float = key(30.0, POSITIVE, may_change=True)
-    """One call of a reward is killed after this long, and has then failed."""
+    """One call of a reward is ended after this long, and has then failed."""
+    reward_concurrency: int = key(512, POSITIVE, may_change=True)
+    """The most calls of one reward that are under way at once, in each replica. Waiting for a turn is not timed."""
+    agent: str | None = key(None, code=True)
+    """Your own agent, as `file.py:function` or `module:function`. It calls the policy through the OpenAI API."""
+    agent_max_calls: int = key(100, POSITIVE)
+    """The most completions that the agent gets in an episode."""
+    agent_timeout_s: float = key(600.0, POSITIVE, may_change=True)
+    """An agent is ended, and has failed, once it has spent this long on anything but waiting for the policy."""
     rollout: str | None = key(None, code=True)
     """Your own `Rollout`, as `file.py:function` or `module:function`. Default: one turn, or the `environment`'s."""
     environment: EnvironmentConfig = key(EnvironmentConfig)
@@ -648,14 +658,15 @@ class Config(TrainingConfig):
         return BatchShape(self.prompts_per_step, self.group_size, self.max_req_tokens, self.max_res_tokens)
 
     def roles(self) -> dict[str, ActorConfig]:
-        used = {"reward_actor": self.rewards, "environment": self.environment.in_use}
+        used = {"reward_actor": self.rewards, "environment": self.environment.in_use or self.agent}
         return {role: settings for role, settings in super().roles().items() if used.get(role, True)}
 
     def check(self) -> None:
         if self.dynamic_sampling.enabled and self.group_size == 1:
             raise InputError("dynamic_sampling.enabled=true needs a group_size above 1, as one episode has no signal")
-        if self.rollout and self.environment.in_use:
-            raise InputError("rollout takes the place of the turns of environment.tools and environment.fn; set one")
+        ways = {"rollout": self.rollout, "agent": self.agent, "environment.tools or .fn": self.environment.in_use}
+        if len(asked_for := [name for name, value in ways.items() if value]) > 1:
+            raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")
         for name, asked in {"eval.path": self.eval.path, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
             if asked and not self.rewards:
                 raise InputError(f"{name} needs rewards to score the answers with, and there are none")

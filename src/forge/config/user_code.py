@@ -71,6 +71,25 @@ def imported_by(source: str) -> set[str]:
     return _imported[source]
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    """Whether a function, or an object that is called as one, is written with `async def`."""
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def library_modules() -> list[str]:
+    """The names of the modules that this process has imported, but for the user's own, even if those are installed."""
+    own = {source.partition(".")[0] for source in _imported} - {"forge"}
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()}
+    roots = tuple(f"{folder}/" for folder in _NOT_THE_USERS)
+    return [
+        name
+        for name, file in files.items()
+        if isinstance(file, str)
+        and name.partition(".")[0] not in own
+        and (file.startswith(roots) or not _LIBRARY_FOLDERS.isdisjoint(file.split("/")))
+    ]
+
+
 def _search(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)

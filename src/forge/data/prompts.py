@@ -230,7 +230,7 @@ class _Refusing:
 class _Measurer:
     def __init__(self, config: Config, tokenizer_folder: str) -> None:
         self._config, self._tokenizer_folder = config, tokenizer_folder
-        if not config.environment.tools:  # The user's tools may load a model.
+        if not config.environment.in_use:  # The user's tools may load a model.
             os.environ["TRANSFORMERS_VERBOSITY"] = "error"
             hide_torch_from_transformers()
 

@@ -5,14 +5,17 @@ import hashlib
 import json
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from forge.config import snapshot
-from forge.config.model import read_model_config
+from forge.config.model import ModelSpec, read_model_config
+from forge.config.schema import Config
+from forge.data.chat_format import ChatFormat
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import BrokenReplica
+from forge.rewards.functions import parse_rewards
 from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
 
@@ -89,9 +92,21 @@ def stop_token_ids(model_folder: str, tokenizer_eos: int | None) -> frozenset[in
     return frozenset(i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
 
 
+def chat_format_of(config: Config, spec: ModelSpec) -> ChatFormat:
+    tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
+    # The reward `thinking` must see its tags, though the tokenizer may count them as special.
+    tags = [reward.options.get("tag") for reward in parse_rewards(config.rewards) if reward.fn == "thinking"]
+    return ChatFormat(
+        tokenizer,
+        config.chat_template_kwargs,
+        stop_ids=stop_token_ids(spec.folder, tokenizer.eos_token_id),
+        visible=[f"<{tag}></{tag}>" for tag in tags if tag],
+    )
+
+
 class StopStrings:
-    def __init__(self, tokenizer_folder: str, strings: tuple[str, ...]) -> None:
-        self._tokenizer = load_tokenizer(tokenizer_folder)
+    def __init__(self, tokenizer: Any, strings: tuple[str, ...]) -> None:
+        self._tokenizer = tokenizer
         self._strings = strings
         self.window = max(len(string.encode()) for string in strings) + 1
         """How many tokens are read. One holds a byte at least, and decoding may change how the first starts."""
@@ -116,6 +131,9 @@ class StopStrings:
         return self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False)
 
 
-@cache
+_tokenizer_in = cache(load_tokenizer)
+
+
+@lru_cache(256)  # An agent may have new ones in every call.
 def stop_strings_for(tokenizer_folder: str, strings: tuple[str, ...]) -> StopStrings | None:
-    return StopStrings(tokenizer_folder, strings) if strings else None
+    return StopStrings(_tokenizer_in(tokenizer_folder), strings) if strings else None

@@ -134,7 +134,7 @@ def shard_batch(
         computed += (kept := _with_gradient(groups, objective))
         shards = _divide(kept, budget, ranks // cp, objective.unit)
         by_update.append([RankBatch(batch.step, own, totals) for own in shards for _ in range(cp)])
-    record_metric("rl_trainer/skipped_token_fraction", 1 - _targets(computed) / _targets(batch.groups))
+    record_metric("rl_trainer/skipped_token_fraction", 1 - _targets(computed) / (_targets(batch.groups) or 1))
     return [list(own) for own in zip(*by_update, strict=True)]
 
 
@@ -147,8 +147,11 @@ def _with_gradient(groups: Sequence[Group], objective: Objective) -> list[Group]
 
     If none can, one is computed all the same. That gives the step its metrics, and every parameter a gradient
     of 0, without which AdamW would leave out its momentum, its decay and its count of steps.
+    The prompts' metrics stay here.
     """
-    groups = [Group(replace(group.prompt, metrics=Records()), group.episodes) for group in groups]  # Those stay here.
+    sampled = ((group.prompt, tuple(one for one in group.episodes if one.samples)) for group in groups)
+    if not (groups := [Group(replace(prompt, metrics=Records()), own) for prompt, own in sampled if own]):
+        return []
     kept = [Group(group.prompt, tuple(filter(objective.has_gradient, group.episodes))) for group in groups]
     if objective.unit == "group":
         return [group for group, own in zip(groups, kept, strict=True) if own.episodes] or [groups[0]]
@@ -190,7 +193,7 @@ def pack(
 
 def _spread(groups: Sequence[Group], budget: int, ranks: int, unit: Unit) -> list[list[_Part]]:
     """The longest first, each to the rank with the fewest tokens."""
-    parts = [part for index, group in enumerate(groups) for part in _split(index, group, budget, unit)]
+    parts = [part for index, group in enumerate(groups) for part in _split(index, group, budget, unit) if part.members]
     by_rank: list[list[_Part]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for part in sorted(parts, key=lambda part: -part.tokens):

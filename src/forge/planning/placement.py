@@ -228,7 +228,7 @@ def _policy_ranks(config: Config) -> int:
 
 def _threads(role: str, share: int, on_gpu: bool, has_model: bool) -> int:
     """Each role may use every core, so none idles while the others wait for it."""
-    if role == "reward_actor":
+    if role in ("reward_actor", "environment"):
         return max(1, min(share, MAX_REWARD_WORKERS))
     if not has_model:
         return 1

@@ -200,7 +200,7 @@ class Tuner(Generic[SameConfig]):
         obstacles = {
             "as the policy does not run on the trainer's GPUs alone": not policy or not policy <= trainer,
             "as nothing is sampled during training at age 0": config.max_policy_age == 0,
-            "as the environment's turns overlap training": config.environment.in_use,
+            "as the environment's turns overlap training": "environment" in config.roles(),
             "as this engine, model or host leaves the GPU idle at times": not fills_it,
         }
         obstacle = next(filter(obstacles.get, obstacles), None)

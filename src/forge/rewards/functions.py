@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from forge.config.schema import Config
-from forge.config.user_code import load_callable
+from forge.config.user_code import is_async, load_callable
 from forge.errors import InputError, suggest
 from forge.observability import notice, record_metric
 from forge.rewards.builtin import BUILT_IN
@@ -43,9 +43,11 @@ class RewardSpec:
 def configured_rewards(config: Config) -> list[RewardSpec]:
     """The run's rewards, with the options that default to its other settings."""
     specs = parse_rewards(config.rewards)
-    if not (config.environment.fn or config.rollout) and any(spec.fn == "environment" for spec in specs):
+    if not (config.environment.fn or config.agent or config.rollout) and any(
+        spec.fn == "environment" for spec in specs
+    ):
         raise InputError(
-            "the reward environment needs a class in environment.fn, or a rollout; tools alone give no reward"
+            "the reward environment needs a class in environment.fn, an agent or a rollout; tools alone give no reward"
         )
     return [_with_lengths(spec, config.max_res_tokens) if spec.fn == "length_penalty" else spec for spec in specs]
 
@@ -142,6 +144,7 @@ class Needs:
     whole_group: bool
     prompt_text: bool
     environment_reward: bool
+    is_async: bool = False
 
 
 class RewardFunction:
@@ -159,7 +162,7 @@ class RewardFunction:
         # Some of TRL's own rewards name only `completion_ids`.
         whole_group = "completions" in self._parameters or "completion_ids" in self._parameters
         named = () if whole_group else self._parameters
-        self.needs = Needs(whole_group, "prompt_text" in named, "environment_reward" in named)
+        self.needs = Needs(whole_group, "prompt_text" in named, "environment_reward" in named, is_async(self._function))
         self._given = (*_TRL, "target") if whole_group else (*_STANDARD, *_ON_REQUEST)
 
     def takes(self, column: str) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from forge.rewards.functions import Needs, Problem, Response, RewardFunction, RewardSpec
-from forge.workers import WorkerLost, WorkerPool, awaited
+from forge.workers import WorkerLost, WorkerPool, result_of
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Scorer:
     def needs(self) -> list[Needs]:
         return [function.needs for function in self._functions]
 
-    def score(self, index: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
-        return _evaluate(self._functions[index], problem, responses)
+    async def score(self, index: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
+        return await _evaluate(self._functions[index], problem, responses)
 
 
-def _evaluate(function: RewardFunction, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
+async def _evaluate(function: RewardFunction, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
     """An outcome for each response. Only a reward that takes whole groups gets more than one."""
     try:
-        result = awaited(function(problem, responses))
+        result = await result_of(function(problem, responses))
         if not function.needs.whole_group:
             return [_outcome(result)]
         if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
@@ -61,8 +61,9 @@ def _outcome(result: Any) -> Outcome:
 
 
 class RewardPool:
-    def __init__(self, specs: Sequence[RewardSpec], workers: int, timeout_s: float) -> None:
-        self._workers = WorkerPool(partial(Scorer, list(specs)), workers, timeout_s, "reward_timeout_s")
+    def __init__(self, specs: Sequence[RewardSpec], workers: int, timeout_s: float, **options: Any) -> None:
+        """The `options` are `WorkerPool`'s."""
+        self._workers = WorkerPool(partial(Scorer, list(specs)), workers, timeout_s, "reward_timeout_s", **options)
         self.needs: list[Needs] = []
         """What each reward needs, once the workers have imported them."""
 
@@ -73,7 +74,8 @@ class RewardPool:
     async def score(self, index: int, problem: Problem, responses: Sequence[Response]) -> list[Outcome]:
         """Run the reward at `index` of the specs on a group's responses."""
         calls = [responses] if self.needs[index].whole_group else [[response] for response in responses]
-        results = await self._workers.call_each("score", [(index, problem, call) for call in calls], kind=index)
+        arguments = [(index, problem, call) for call in calls]
+        results = await self._workers.call_each("score", arguments, index, self.needs[index].is_async)
         outcomes: list[Outcome] = []
         for call, result in zip(calls, results, strict=True):
             lost = isinstance(result, WorkerLost)

@@ -17,7 +17,7 @@ from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
 from forge.data.rows import HEAD_ROWS, Row, eval_source, survey
 from forge.data.sources import data_files
 from forge.data.tokenizer import describe_tools, load_tokenizer
-from forge.environments import UserCode
+from forge.environments.handlers import AgentCode, EnvironmentCode
 from forge.errors import InputError
 from forge.observability import Reduce, record_metric
 from forge.rewards.functions import RewardFunction, configured_rewards
@@ -60,8 +60,10 @@ class Prompts(Dataset):
     @classmethod
     def check(cls, config: Config) -> None:
         unsettled = replace(config, max_res_tokens=given(config.max_res_tokens, 1 << 62))
-        readers: list[RewardFunction | UserCode] = [*map(RewardFunction, configured_rewards(unsettled))]
-        readers.append(UserCode(config.environment))
+        readers: list[RewardFunction | EnvironmentCode | AgentCode] = [
+            *map(RewardFunction, configured_rewards(unsettled))
+        ]
+        readers.append(AgentCode(config) if config.agent else EnvironmentCode(config.environment))
         # A rollout gets the whole row.
         unread = [name for name in PARTS_OF_A_PROMPT if not (config.rollout or any(r.takes(name) for r in readers))]
         for source in _sources(config):

@@ -151,6 +151,7 @@ class Episode:
     """One attempt at a task."""
 
     samples: tuple[Sample, ...]
+    """There are none if an agent or an environment failed before the policy was called."""
     truncated: bool = False
     response: str = ""
     """The whole text of the last turn."""
@@ -187,9 +188,9 @@ class Episode:
         for sample in {id(one): one.sample for one in completions}.values():
             earlier = next((one for one in reversed(samples) if _continues(sample, one)), None)
             samples = [*(one for one in samples if one is not earlier), _joined(earlier, sample) if earlier else sample]
-        last, reply = completions[-1], completions[-1].reply
+        truncated, reply = (completions[-1].truncated, completions[-1].reply) if completions else (False, _UNREAD)
         answer, own = None if reply.answer == reply.text else reply.answer, None if reward is None else float(reward)
-        return cls(tuple(samples), last.truncated, reply.text, answer, reply.reasoning, messages, own)
+        return cls(tuple(samples), truncated, reply.text, answer, reply.reasoning, messages, own)
 
     def changed(self, **fields: Any) -> "Episode":
         """As `dataclasses.replace`, in a fifth of the time."""

@@ -1,1 +1,5 @@
-"""How a group's episodes are made: the sampler that a rollout is given, and the rollouts that Forge has."""
+"""How a group's episodes are made.
+
+A `Rollout` runs in the controller, with a `sampler`. An episode with tools, an environment (`turns`) or an agent
+(`agents`, behind the `endpoint`) runs in the environment role instead, and asks the controller for each completion.
+"""

@@ -8,7 +8,6 @@ from typing import Any
 
 from forge.config.schema import Config
 from forge.data.rows import Row
-from forge.data.templating import tool_name
 from forge.errors import InputError
 from forge.generation.engine import derive_seed
 from forge.observability import Reduce, Tracer, record_metric
@@ -25,8 +24,6 @@ class SamplerCall:
     seed: int
     greedy: bool
     stop: tuple[str, ...] = ()
-    tools: tuple[str, ...] = ()
-    """The names of the row's own tools. Without any, the run's are on offer."""
 
 
 class PolicySampler:
@@ -43,7 +40,7 @@ class PolicySampler:
         self.prompt_ids, self.max_tokens = prompt.token_ids, max_tokens
         self.group_size = 1 if prompt.held_out else config.group_size
         self.seed = derive_seed(config.seed, prompt.slot.step, prompt.slot.index, *retry)
-        self._prompt, self._config, self._policy, self._generate = prompt, config, policy, generate
+        self.prompt, self._config, self._policy, self._generate = prompt, config, policy, generate
         self._calls = 0
         self._asked = copy.deepcopy(prompt.row.prompt)  # A rollout may add to the row's messages in place.
 
@@ -60,8 +57,7 @@ class PolicySampler:
             raise InputError(f"a sampler needs stop strings that are not empty, and got stop={stop}")
         seed = overrides.get("seed", derive_seed(self.seed, self._calls) if self._calls else self.seed)
         self._calls += 1
-        tools = tuple(map(tool_name, self._prompt.row.tools or ()))
-        call = SamplerCall(given, n, max_tokens, seed, self._prompt.held_out, stops, tools)
+        call = SamplerCall(given, n, max_tokens, seed, self.prompt.held_out, stops)
         with Tracer("policy_perf/generate"):
             return await self._generate(call)
 
@@ -69,7 +65,7 @@ class PolicySampler:
         if prompt is self.prompt_ids or (isinstance(prompt, str | list) and prompt == self._asked):
             return self.prompt_ids
         if isinstance(prompt, Sequence) and prompt and (isinstance(prompt, str) or isinstance(prompt[0], dict)):
-            return replace(self._prompt.row, prompt=prompt if isinstance(prompt, str) else [*prompt], columns={})
+            return replace(self.prompt.row, prompt=prompt if isinstance(prompt, str) else [*prompt], columns={})
         try:
             return tuple(map(operator.index, prompt))
         except TypeError:
@@ -80,7 +76,7 @@ class PolicySampler:
     async def extend(self, completion: Completion, messages: list[dict[str, Any]]) -> tuple[int, ...]:
         if not messages:
             raise InputError("a sampler needs at least one message to extend a completion with")
-        row = self._prompt.row
+        row = self.prompt.row
         said = await self._policy.between_turns.route(
             completion.token_ids, messages, row.tools, row.chat_template_kwargs
         )

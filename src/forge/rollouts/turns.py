@@ -1,82 +1,191 @@
-"""The rollout of several turns, between which tools or an environment answer.
+"""An episode of several turns, between which tools or an environment answer.
 
     prompt | sampled … stop | observation | sampled … stop | observation | sampled … stop
 
-Each turn's prompt is all the ids so far, so the trainer scores exactly what the engine saw.
+Each prompt continues the ids so far, unless the chat template would show the model something else. The `Transcript`
+decides that, and the episode then has several samples.
 """
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from forge.config.schema import Config
+from forge.data.chat_format import ChatFormat
+from forge.data.columns import as_messages
+from forge.data.messages import Messages
 from forge.data.rows import Row
-from forge.data.templating import tool_name
-from forge.environments import Reply
-from forge.generation.engine import all_of, derive_seed
-from forge.observability import metrics, record_metric
-from forge.rl.types import Completion, Episode, Sampler
-from forge.rollouts.responder import Dialogue
+from forge.data.tokenizer import describe_tools
+from forge.data.transcript import Transcript
+from forge.environments import Reply, Step, ToolCall
+from forge.environments.handlers import EnvironmentCode, Failure
+from forge.observability import Reduce, notice, record_metric
+from forge.rl.types import Completion, Episode
+from forge.rollouts.tasks import Generate, Outcome, Task
+from forge.workers import Lease, WorkerLost, WorkerPool
 
-Answer = Callable[[Dialogue, Reply, bool], Awaitable[tuple[Dialogue, list[dict[str, Any]] | None, metrics.Records]]]
-"""The environment role's endpoint."""
-
-
-@dataclass
-class _Conversation:
-    """An episode while it may go on."""
-
-    index: int
-    turns: list[Completion]
-    dialogue: Dialogue
-    out_of_room: bool = False
+MAX_CALLS_A_TURN = 16
 
 
-class MultiTurn:
-    def __init__(self, config: Config, answer: Answer, in_rounds: bool) -> None:
-        """`in_rounds`, a group's episodes wait for each other at each turn, so that the engine's batches repeat."""
-        self._config, self._answer, self._in_rounds = config, answer, in_rounds
+class _Failed(Exception):
+    """The environment has failed, and its episode with it."""
 
-    async def __call__(self, row: Row, sampler: Sampler) -> list[Episode]:
-        values = row.columns | {"prompt": row.prompt, "target": row.target}
-        tools = tuple(map(tool_name, row.tools or ()))
-        firsts = enumerate(await sampler(row.prompt, n=sampler.group_size))
-        group = [_Conversation(index, [first], Dialogue(values, tools=tools)) for index, first in firsts]
-        await all_of(self._carry_on(own, sampler) for own in ([group] if self._in_rounds else ([one] for one in group)))
-        return [self._episode(one, len(sampler.prompt_ids)) for one in group]
 
-    async def _carry_on(self, going_on: list[_Conversation], sampler: Sampler) -> None:
-        limit = min(len(sampler.prompt_ids) + self._config.max_res_tokens, sampler.max_tokens)
+class Turns:
+    def __init__(self, config: Config, chat: ChatFormat, cores: int) -> None:
+        self.config, self.chat, settings = config, chat, config.environment
+        self.code = EnvironmentCode(settings)
+        self.tools = describe_tools(chat.tokenizer, settings, config.chat_template_kwargs)
+        self.may_observe = self.code.may_observe
+        limit = (settings.timeout_s, "environment.timeout_s")
+        self.pool = WorkerPool(
+            partial(EnvironmentCode, settings), settings.workers or cores, *limit, not settings.workers
+        )
+        self._told: set[str] = set()
 
-        async def take_turn(one: _Conversation, prompt: tuple[int, ...]) -> _Conversation:
-            seed = derive_seed(sampler.seed, one.index, len(one.turns))
-            one.turns += await sampler(prompt, max_tokens=limit - len(prompt), seed=seed)
-            return one
+    async def start(self) -> None:
+        await self.pool.start()
 
-        while going_on:
-            prompts = await all_of(self._next_prompt(one, sampler, limit) for one in going_on)
-            going_on = await all_of(take_turn(*pair) for pair in zip(going_on, prompts, strict=True) if pair[1])
+    async def close(self) -> None:
+        await self.pool.close()
 
-    async def _next_prompt(self, one: _Conversation, sampler: Sampler, limit: int) -> tuple[int, ...]:
-        """What the model has read before its next turn, or nothing if it gets none."""
-        turn, is_last = one.turns[-1], len(one.turns) == self._config.environment.max_turns
-        one.dialogue.messages.append({"role": "assistant", "content": turn.text})
-        if turn.truncated:
-            return ()
-        one.dialogue, messages, records = await self._answer(one.dialogue, turn.reply, is_last)
-        metrics.absorb(records)
-        if messages is None:
-            return ()
-        prompt = () if is_last else await sampler.extend(turn, messages)
-        if not len(turn.sample) < len(prompt) < limit:
-            one.out_of_room = True
-            return ()
-        one.dialogue.messages += messages
-        return prompt
+    async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
+        with Lease(self.pool, self.code.is_async, tries) as lease:
+            return await _Play(self, task, lease).outcome(generate)
 
-    def _episode(self, one: _Conversation, prompt_tokens: int) -> Episode:
-        reward = one.dialogue.reward if self._config.environment.fn else None
-        episode = Episode.of(one.turns, reward, one.dialogue.messages)
-        record_metric("environment/avg_turns", len(one.turns))
-        record_metric("environment/avg_observed_tokens", len(episode.samples[0]) - prompt_tokens - episode.targets)
-        return replace(episode, truncated=episode.truncated or one.out_of_room, environment_failed=one.dialogue.failed)
+    def tell_once(self, kind: str, text: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            notice(text)
+
+
+class _Play:
+    def __init__(self, turns: Turns, task: Task, lease: Lease) -> None:
+        self._turns, self._config, self._task, self._lease = turns, turns.config, task, lease
+        self._completions: list[Completion] = []
+        self._messages: Messages = []
+        self._reward, self._observed_tokens = 0.0, 0
+
+    async def outcome(self, generate: Generate) -> Outcome:
+        has_environment, fault, out_of_room = bool(self._config.environment.fn), None, False
+        try:
+            out_of_room = await self._converse(await self._begin() if has_environment else self._task.row, generate)
+            if has_environment:
+                await self._ask("get_reward")
+        except _Failed as failure:
+            fault = str(failure)
+        finally:
+            await self._close()
+        if not self._completions:
+            self._completions += filter(None, [self._task.first])
+            fault = fault or "its first observation leaves no room for an answer; raise max_res_tokens"
+        record_metric("environment/avg_turns", len(self._completions))
+        record_metric("environment/avg_observed_tokens", self._observed_tokens)
+        episode = Episode.of(self._completions, self._reward if has_environment else None, self._messages)
+        return Outcome(
+            replace(episode, truncated=episode.truncated or out_of_room, environment_failed=bool(fault)), fault
+        )
+
+    async def _begin(self) -> Row:
+        """The row, with the environment's first observation in its prompt. Text joins the user's last message."""
+        await self._ask("open", self._task.values)
+        row = self._task.row
+        if not (self._turns.may_observe and (said := (await self._ask("reset", self._task.values)).say)):
+            return row
+        assert isinstance(said, list)
+        self._messages += said
+        *prompt, last = as_messages(row.prompt, None)
+        if last["role"] == said[0]["role"] == "user":
+            last, said = last | {"content": f"{last['content']}\n\n{said[0]['content']}"}, said[1:]
+        return replace(row, prompt=[*prompt, last, *said])
+
+    async def _converse(self, row: Row, generate: Generate) -> bool:
+        """Take turns until one side is done. Returns whether the episode ran out of tokens or turns before that."""
+        config, task, transcript = self._config, self._task, Transcript(self._turns.chat)
+        context = transcript.of_row(row, config.dataset.system_prompt, self._turns.tools)
+        longest, unspent = min(task.prompt_tokens + config.max_res_tokens, task.max_tokens), config.max_res_tokens
+        read, said = task.prompt_tokens, Messages()
+        for number in range(config.environment.max_turns):
+            if (room := min(longest - len(context.ids), unspent)) < 1:
+                break
+            self._messages += said
+            self._observed_tokens += max(0, len(context.ids) - read)
+            (completion,) = [task.first] if task.first and not number else await generate(context.ids, 1, room, ())
+            turn = transcript.read(context, completion.token_ids)
+            self._completions.append(replace(completion, reply=turn.reply))
+            self._messages.append({"role": "assistant", "content": turn.reply.text})
+            if completion.truncated:
+                break
+            is_last = number + 1 == config.environment.max_turns
+            if (answer := await self._answer(turn.reply, is_last)) is None:
+                return False
+            if not is_last:
+                context, said = transcript.follow(turn, answer), answer
+            read, unspent = len(completion.sample), unspent - completion.sample.targets
+        return True
+
+    async def _answer(self, reply: Reply, is_last: bool) -> Messages | None:
+        """What follows the model's turn, or None if the episode is over. The last turn's results would go unread."""
+        if not reply.calls:
+            said = (await self._ask("step", reply)).say if self._config.environment.fn else None
+            assert not isinstance(said, str)
+            return said
+        results = []
+        for index, call in enumerate(reply.calls[: MAX_CALLS_A_TURN + 1]):
+            if is_last and call.name not in self._turns.code.methods:
+                continue
+            if (text := await self._run_tool(call, index)) is None:
+                return None
+            # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            name, content = (one.encode(errors="replace").decode() for one in (call.name, text))
+            results.append({"role": "tool", "tool_call_id": call.id, "name": name, "content": content})
+        return results
+
+    async def _run_tool(self, call: ToolCall, index: int) -> str | None:
+        """A tool's error is the model's to read, as it is usually the model's mistake. None ends the episode."""
+        code = self._turns.code
+        if index == MAX_CALLS_A_TURN:
+            result: Any = Failure(f"a turn may have {MAX_CALLS_A_TURN} calls, so this one and any later were not run")
+        elif call.error:
+            result = Failure(call.error)
+        elif call.name in code.methods:
+            result = await self._call("call_tool", call, self._lease.key, kind=call.name)
+        else:
+            try:
+                result = await self._turns.pool.call("call_tool", call, kind=call.name, is_async=code.awaits(call.name))
+            except WorkerLost as loss:
+                result = Failure(str(loss))
+        record_metric("environment/count_tool_calls", 1, Reduce.SUM)
+        record_metric("environment/count_tool_errors", isinstance(result, Failure), Reduce.SUM)
+        if isinstance(result, Failure):
+            told = f"a tool call failed ({result.text[:200]}); the model reads such errors, and goes on"
+            self._turns.tell_once("tool", told)
+            return f"Error: {result.text}"
+        self._reward += result.reward
+        return result.say
+
+    async def _ask(self, method: str, *arguments: Any) -> Step:
+        if isinstance(step := await self._call(method, self._lease.key, *arguments), Failure):
+            raise _Failed(step.text)
+        self._reward += step.reward
+        return step
+
+    async def _call(self, method: str, *arguments: Any, kind: str | None = None) -> Step | Failure:
+        """Call the live object. It outlives a call that is interrupted, but not its process."""
+        try:
+            return await self._lease.call(method, *arguments, kind=kind)
+        except WorkerLost as loss:
+            if self._lease.may_try_again(loss):
+                raise
+            if self._lease.is_open:
+                return Failure(str(loss))
+            raise _Failed(str(loss)) from None
+
+    async def _close(self) -> None:
+        try:
+            result = await self._lease.stay("close", self._lease.key) if self._lease.is_open else None
+        except WorkerLost as loss:
+            result = Failure(str(loss))
+        if isinstance(result, Failure):
+            cause = result.text.splitlines()[-1]
+            self._turns.tell_once("close", f"the environment's close failed ({cause}); its episode counts as usual")

@@ -1,6 +1,7 @@
 """Gathers calls to a service, so that a replica takes several in one."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -53,6 +54,7 @@ class LockstepBatcher:
         self.active: set[Slot] = set()
         self._policy, self._patience_s = policy, patience_s
         self._waiting: list[_Member] = []
+        self._expected: dict[Slot, int | None] = {}
         self._changes = Changes()
 
     async def join(self, slot: Slot, call: SamplerCall) -> list[Completion]:
@@ -68,16 +70,26 @@ class LockstepBatcher:
                 task.cancel()
                 members.clear()
 
+    def expect(self, slot: Slot, calls: int | None) -> None:
+        """Have rounds wait for this many calls of a slot whose episodes call one by one. None is for the usual one."""
+        self._expected[slot] = calls
+        self._changes.notify()
+
     def leave(self, slot: Slot) -> None:
         self.active.discard(slot)
+        self._expected.pop(slot, None)
         self._changes.notify()
+
+    def _is_whole(self, members: list[_Member]) -> bool:
+        calls = Counter(slot for slot, *_ in members)
+        return all(calls[slot] >= (1 if (n := self._expected.get(slot)) is None else n) for slot in self.active)
 
     async def _sample_round(self, members: list[_Member]) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._patience_s):
-                await self._changes.until(lambda: self.active <= {slot for slot, *_ in members})
+                await self._changes.until(lambda: self._is_whole(members))
         self._waiting = []
-        members.sort(key=lambda member: member[0])
+        members.sort(key=lambda member: (member[0], member[1].seed))
         calls, results = [call for _, call, _ in members], [result for *_, result in members]
         size = -(-len(calls) // max(len(self._policy.replica_set.serving), 1))  # The run may have been given replicas.
         parts = (self._policy.generate_together.route(calls[i : i + size]) for i in range(0, len(calls), size))

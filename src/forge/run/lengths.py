@@ -54,7 +54,7 @@ def settle_lengths(asked: SameConfig, settings: Settings, tokenizer_folder: str 
         prompt = min(ASSUMED_PROMPT_TOKENS, room)
         reasons["max_req_tokens"] = f"{prompt}, assumed, as the data or the tokenizer cannot be read here"
     if response == AUTO:
-        turns = config.environment.max_turns if config.environment.in_use else 1
+        turns = config.environment.max_turns if "environment" in config.roles() else 1
         wanted = max(ANSWER_TOKENS * turns, REASONING_TOKENS * found.reasons)
         response = min(wanted, context - prompt)
         if response < wanted:

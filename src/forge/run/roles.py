@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from forge.actors.dataset import DatasetActor
+from forge.actors.environment import EnvironmentActor
 from forge.actors.policy import PolicyActor
 from forge.actors.reference import ReferenceActor
 from forge.actors.replay_buffer import ReplayBufferActor
-from forge.actors.reward import EnvironmentActor, RewardActor
+from forge.actors.reward import RewardActor
 from forge.actors.trainer import TrainerActor
 from forge.config.schema import ServiceConfig
 from forge.controller import ForgeActor
@@ -34,7 +35,7 @@ def _constructor(role: str, plan: Plan) -> tuple[type[ForgeActor], tuple[Any, ..
         case "reward_actor":
             return RewardActor, (plan.assignment.roles[role].threads, model.tokenizer_folder)
         case "environment":
-            return EnvironmentActor, ()
+            return EnvironmentActor, (model, plan.assignment.roles[role].threads)
         case "replay_buffer":
             return ReplayBufferActor, ()
         case _ if role in frozen:
@@ -62,8 +63,8 @@ async def start_roles(
             restarts=restarts,
             prepare=prepare.get(role),
             repeatable=role != "trainer",
-            # The reward actor spends its share on worker processes.
-            threads=1 if role == "reward_actor" else resources.threads,
+            # These spend their share on worker processes.
+            threads=1 if role in ("reward_actor", "environment") else resources.threads,
         )
         begin = options.as_service if isinstance(settings, ServiceConfig) else options.as_actor
         on_ready(role, await begin(config, *arguments))

@@ -17,10 +17,10 @@ from forge.observability import Tracer, metrics
 from forge.rl.types import Batch, Episode, Group, Prompt, Rollout, Slot
 from forge.rl.zero_variance import DynamicSampling, IdleSteps
 from forge.rollouts.sampler import PolicySampler, record_episodes, single_turn
-from forge.rollouts.turns import MultiTurn
 from forge.run.batches import Batches
 from forge.run.batching import Batcher, LockstepBatcher
 from forge.run.checkpoints import Checkpoints
+from forge.run.episodes import RemoteEpisodes
 from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, is_due
 from forge.run.logger import RunLogger
 from forge.run.preflight import Plan
@@ -52,8 +52,9 @@ class Run:
         self._plan, self._checkpoints, self._logger = plan, checkpoints, logger
         self._objective = plan.algorithm.objective(self.config)
         self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models()}
-        # A user's rollouts may wait for each other, as behind a semaphore.
-        self._lockstep = LockstepBatcher(self.policy, 1 if self.config.rollout else None) if plan.in_lockstep else None
+        self._lockstep = None
+        if plan.in_lockstep:  # A user's rollouts or agents may wait for each other, as behind a semaphore.
+            self._lockstep = LockstepBatcher(self.policy, 1 if self.config.rollout or self.config.agent else None)
         self._unjudged: set[Slot] = set()
         self._prompts: dict[int, asyncio.Future[list[Prompt | None]]] = {}
         if config := plan.config.online:
@@ -69,7 +70,7 @@ class Run:
         if self.config.rollout:
             return load_callable(self.config.rollout, "the rollout")
         if environment := self.roles.get("environment"):
-            return MultiTurn(self.config, environment.answer.route, in_rounds=bool(self._lockstep))
+            return RemoteEpisodes(self.config, environment, self._lockstep)
         return single_turn
 
     @property
@@ -161,7 +162,7 @@ class Run:
         sampler = PolicySampler(prompt, self.config, self._plan.model.max_tokens, policy, generate)
         with prompt.metric_scope():
             episodes = await made if inspect.isawaitable(made := self._rollout(prompt.row, sampler)) else made
-            if not isinstance(episodes, list | tuple) or not episodes or not all(map(_is_episode, episodes)):
+            if self.config.rollout and not _are_episodes(episodes):
                 raise InputError(
                     f"the rollout {self.config.rollout} must return a list of episodes, each with a sample, "
                     f"and returned {episodes!r:.200}"
@@ -203,8 +204,8 @@ class Run:
             await self._weights.update(snapshot)
 
 
-def _is_episode(value: object) -> bool:
-    return isinstance(value, Episode) and bool(value.samples)
+def _are_episodes(made: object) -> bool:
+    return isinstance(made, list | tuple) and bool(made) and all(isinstance(e, Episode) and e.samples for e in made)
 
 
 async def _set_paused(replicas: list[Replica], paused: bool) -> None:

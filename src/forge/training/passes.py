@@ -108,7 +108,7 @@ class Passes:
         counts, sequences = zip(*world.gather((len(own), max((len(one.spans) for one in own), default=1))), strict=True)
         lm.sequences_a_pass = max(sequences)
         # Every rank needs as many, since each joins the others' collectives.
-        return own + [filler() for _ in range(max(counts) - len(own))]
+        return own + [filler() for _ in range(max(*counts, 1) - len(own))]
 
     def _attempt(
         self, microbatches: list[MicroBatch], one_pass: Callable[[MicroBatch], T]

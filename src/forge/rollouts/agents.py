@@ -1,0 +1,58 @@
+"""An episode of the user's own agent, which calls the policy through the endpoint."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from forge.config.schema import Config
+from forge.data.chat_format import ChatFormat
+from forge.data.columns import as_messages
+from forge.environments.handlers import AgentCode, Failure
+from forge.observability import record_metric
+from forge.rl.types import Episode
+from forge.rollouts.chat_completions import Session
+from forge.rollouts.endpoint import HOST, MODEL, Endpoint
+from forge.rollouts.tasks import Generate, Outcome, Task
+from forge.workers import Lease, WorkerLost, WorkerPool
+
+
+class Agents:
+    may_observe = True
+
+    def __init__(self, config: Config, chat: ChatFormat, cores: int, max_tokens: int) -> None:
+        self._config, self._chat, workers = config, chat, config.environment.workers
+        limit = (config.agent_timeout_s, "agent_timeout_s")
+        self.pool = WorkerPool(partial(AgentCode, config), workers or cores, *limit, grows=not workers)
+        self._endpoint = Endpoint(max_tokens)
+
+    async def start(self) -> None:
+        # Clients would send even their calls of this host to a proxy.
+        exempt = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST)))
+        if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ) and not exempt.startswith("*,"):
+            os.environ.update(no_proxy=exempt, NO_PROXY=exempt)
+        await self._endpoint.start()
+        await self.pool.start()
+        self._is_async = await self.pool.call("awaits")
+
+    async def close(self) -> None:
+        await self.pool.close()
+        await self._endpoint.close()
+
+    async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
+        session = Session(self._config, self._chat, task.max_tokens, generate)
+        with self._endpoint.serving(session) as key, Lease(self.pool, self._is_async, tries) as lease:
+            messages = as_messages(task.row.prompt, task.row.system or self._config.dataset.system_prompt)
+            own = {"base_url": self._endpoint.base_url, "api_key": key, "model": MODEL, "messages": messages}
+            try:
+                result = await lease.stay("solve", task.values | own, is_excused=lambda: session.waiting > 0)
+            except WorkerLost as loss:
+                if lease.may_try_again(loss):
+                    raise
+                result = Failure(str(loss))
+        failed, completions = isinstance(result, Failure), session.completions
+        record_metric("environment/avg_turns", len(completions))
+        episode = Episode.of(completions, None if failed else result, session.messages)
+        episode = replace(episode, truncated=episode.truncated or session.ran_out, environment_failed=failed)
+        if not completions:
+            return Outcome(episode, result.text if failed else "it returned without a completion from base_url")
+        return Outcome(episode, result.text if failed and not session.ran_out else None)

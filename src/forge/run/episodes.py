@@ -1,0 +1,127 @@
+"""The rollout whose episodes are played in the environment role. It samples what each of them asks for."""
+
+import asyncio
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from forge import clock
+from forge.config.schema import Config
+from forge.controller.handles import Service
+from forge.controller.replica import Replica, ReplicaFailure
+from forge.data.rows import Row
+from forge.errors import RunError
+from forge.observability import Reduce, Tracer, metrics, notice, record_metric
+from forge.rl.types import Episode
+from forge.rollouts.sampler import PolicySampler
+from forge.rollouts.tasks import Ask, Outcome, Task
+from forge.run.batching import LockstepBatcher
+
+# Failures of every episode in so many groups in a row, and so many episodes, stop the run.
+FAILED_AT_START, FAILED_LATER = (2, 8), (16, 128)
+_SPARE_S = 10
+
+_keys = count()
+
+
+class RemoteEpisodes:
+    def __init__(self, config: Config, environment: Service, lockstep: LockstepBatcher | None) -> None:
+        self._config, self._environment, self._lockstep = config, environment, lockstep
+        self._name = f"the agent {config.agent}" if config.agent else f"the environment {config.environment.fn}"
+        self._room = asyncio.Semaphore(config.environment.max_episodes or 1 << 62)
+        self._may_observe: asyncio.Future[bool] | None = None
+        self._failed_groups = self._failed_episodes = 0
+        groups = config.steps * config.prompts_per_step  # A shorter run must not end as if it had trained.
+        self._failed_at_start = tuple(map(min, FAILED_AT_START, (groups, groups * config.group_size)))
+        self._has_worked = self._has_told = False
+
+    async def __call__(self, row: Row, sampler: Any) -> list[Episode]:
+        size = unfinished = sampler.group_size
+        queued = 0
+
+        def tell_lockstep() -> None:
+            if self._lockstep:
+                self._lockstep.expect(sampler.prompt.slot, unfinished - queued if unfinished else None)
+
+        async def play(task: Task) -> Outcome:
+            nonlocal unfinished, queued
+            queued += (must_wait := self._room.locked())
+            tell_lockstep()
+            async with self._room:
+                queued -= must_wait
+                tell_lockstep()
+                outcome = await self._outlast_faults(task, sampler)
+            unfinished -= 1
+            tell_lockstep()
+            return outcome
+
+        self._may_observe = self._may_observe or asyncio.ensure_future(self._environment.may_observe.route())
+        # Where the first turns all follow the row's prompt, the engine reads that once.
+        firsts = [None] * size if await asyncio.shield(self._may_observe) else await sampler(row.prompt, n=size)
+        shared = (row, len(sampler.prompt_ids), sampler.max_tokens, sampler.seed)
+        async with asyncio.TaskGroup() as tasks:
+            plays = [tasks.create_task(play(Task(*shared, index, first))) for index, first in enumerate(firsts)]
+        self._watch([one.result() for one in plays], sampler.prompt.held_out)
+        return [one.result().episode for one in plays]
+
+    async def _outlast_faults(self, task: Task, sampler: PolicySampler) -> Outcome:
+        """An episode stays on one replica. If that dies it begins again on another, and nothing is kept of it."""
+        while True:
+            replica, key = await self._environment.replica_set.wait_for_one(), next(_keys)
+            try:
+                return await self._relay(replica, key, task, sampler)
+            except BaseException as error:
+                if isinstance(error, ReplicaFailure) and not replica.healthy:
+                    continue
+                with suppress(ReplicaFailure, TimeoutError):
+                    await clock.wait_for(replica.call("stop", key), self._config.environment.timeout_s + _SPARE_S)
+                raise
+
+    async def _relay(self, replica: Replica, key: int, task: Task, sampler: PolicySampler) -> Outcome:
+        sampling, turn = set[asyncio.Task[Any]](), Tracer("environment_perf/turn").start()
+
+        async def answer(ask: Ask) -> None:
+            completions = await sampler(
+                ask.prompt_ids, n=ask.n, max_tokens=ask.max_tokens, stop=ask.stop, seed=ask.seed
+            )
+            turn.start()
+            await replica.call("answer", key, ask.number, completions)
+
+        event = asyncio.ensure_future(replica.call("begin", key, task))
+        try:
+            while True:
+                # An agent may have several calls under way, and the error of any must end the wait for its next.
+                done, _ = await asyncio.wait([event, *sampling], return_when=asyncio.FIRST_COMPLETED)
+                for one in done & sampling:
+                    sampling.remove(one)
+                    one.result()
+                if event not in done:
+                    continue
+                with suppress(RuntimeError):  # It has not started, as the episode was waiting for the policy too.
+                    turn.stop()
+                if not isinstance(said := event.result()[0], Ask):
+                    metrics.absorb(said[1])
+                    return said[0]
+                sampling.add(asyncio.create_task(answer(said)))
+                event = asyncio.ensure_future(replica.call("next", key))
+        finally:
+            for work in (event, *sampling):
+                work.cancel()
+                work.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+    def _watch(self, outcomes: list[Outcome], held_out: bool) -> None:
+        failures = sum(one.episode.environment_failed for one in outcomes)
+        record_metric("environment/count_errors", failures, Reduce.SUM)
+        faults = [one.fault for one in outcomes if one.fault]
+        if faults and not self._has_told:
+            self._has_told = True
+            cause = faults[0].splitlines()[-1]
+            notice(f"{self._name} failed ({cause[:500]}); such episodes are scored as when a reward fails")
+        if len(faults) < len(outcomes):
+            self._has_worked, self._failed_groups, self._failed_episodes = True, 0, 0
+        elif not held_out:
+            self._failed_groups += 1
+            self._failed_episodes += len(faults)
+            groups, episodes = FAILED_LATER if self._has_worked else self._failed_at_start
+            if self._failed_groups >= groups and self._failed_episodes >= episodes:
+                raise RunError(f"{self._name} fails in every episode:\n{faults[-1]}")
