@@ -71,7 +71,7 @@ class EnvironmentActor(ForgeActor):
             future.set_result(completions)
 
     @concurrent_endpoint
-    async def stop(self, key: int) -> None:
+    async def cancel(self, key: int) -> None:
         """End an episode, and wait until its environment is closed."""
         if episode := self._episodes.pop(key, None):
             episode.work.cancel()

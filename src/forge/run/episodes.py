@@ -74,7 +74,7 @@ class RemoteEpisodes:
                 if isinstance(error, ReplicaFailure) and not replica.healthy:
                     continue
                 with suppress(ReplicaFailure, TimeoutError):
-                    await clock.wait_for(replica.call("stop", key), self._config.environment.timeout_s + _SPARE_S)
+                    await clock.wait_for(replica.call("cancel", key), self._config.environment.timeout_s + _SPARE_S)
                 raise
 
     async def _relay(self, replica: Replica, key: int, task: Task, sampler: PolicySampler) -> Outcome:
