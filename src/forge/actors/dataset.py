@@ -34,5 +34,5 @@ class DatasetActor(ForgeActor):
         return self._data.batch(step)
 
     @endpoint
-    async def held_out(self, step: int) -> Any:
-        return self._data.held_out(step)
+    async def held_out(self, step: int, name: str) -> Any:
+        return self._data.held_out(step, name)

@@ -111,6 +111,13 @@ class PolicyActor(ForgeActor):
             record_metric("policy/update_weights/count_weight_updates", 1, Reduce.SUM)
             record_metric("policy/update_weights/paused_s", paused, Reduce.MAX)
 
+    @concurrent_endpoint
+    async def load_model(self) -> None:
+        """Serve the weights in the model's own files, where there is no trainer to send any."""
+        from forge.generation.stored_weights import load_stored_weights
+
+        await load_stored_weights(self._engine, self._spec)
+
     def _request(self, call: SamplerCall) -> Request:
         config, sampling, ids = self._config, self._config.policy.sampling_params, call.prompt
         if isinstance(ids, Row):
@@ -126,12 +133,12 @@ class PolicyActor(ForgeActor):
         stop_ids = frozenset() if sampling.ignore_eos else self._stop_ids
         stops = (*sampling.stop, *call.stop, *(() if sampling.ignore_eos else self._stop_strings))
         greedy = Request(ids, call.samples, min(call.max_tokens, room), 0, 0, stop_ids=stop_ids, stop_strings=stops)
-        if call.greedy:
+        if not call.temperature:
             return greedy
         return replace(
             greedy,
             seed=call.seed,
-            temperature=sampling.temperature,
+            temperature=call.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             with_routing=config.trainer.router_replay,

@@ -27,7 +27,8 @@ def key(default: Any, allowed: Rule | tuple[str, ...] | Mapping[str, Rule] | Non
     """A config key. A `default` that is callable makes the value, as for a list or a section.
 
     `allowed` is a rule, the choices, or for a section the rules of its keys. Null and `auto` are not put to it.
-    The `facts`: a resume `may_change` it; it names a `path`, or the user's `code`; an `auto` is `kept` on resume.
+    The `facts`: a resume `may_change` it; it names a `path`, or the user's `code`; an `auto` is `kept` on resume;
+    it maps names to entries, `each` of which holds some of the keys of that dataclass.
     """
     metadata = {"allowed": allowed, **facts}
     if callable(default):

@@ -27,7 +27,7 @@ from forge.config.keys import AUTO, all_keys, keys_with, validate
 from forge.config.other_trainers import explain_key
 from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
-from forge.config.stored import note_references, shown, stored
+from forge.config.stored import escaped, note_references, shown, stored
 from forge.errors import InputError, suggest
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -99,12 +99,21 @@ def keep_as_typed(tree: dict[str, Any], text: str, types: Mapping[str, Any], ori
     walk(tree, yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), "")
 
 
-def load_config(name: str, overrides: Sequence[str] = (), recipes: Path | None = None, schema: type = Config) -> Any:
-    """Load the file `name`, or the recipe of that name in `recipes`, then apply `key=value` overrides."""
+def load_config(
+    name: str,
+    overrides: Sequence[str] = (),
+    recipes: Path | None = None,
+    schema: type = Config,
+    under: Tree | None = None,
+) -> Any:
+    """Load the file `name`, or the recipe of that name in `recipes`, then apply `key=value` overrides.
+
+    `under` has values for keys that neither sets.
+    """
     path = _find(name, Path(), recipes, "--config")
     layers = [*_read_with_parents(path, recipes, (), schema), *(parse_override(text, schema) for text in overrides)]
     layers, report = _translated(layers, schema)
-    merged = _merged(schema, layers, "")
+    merged = _merged(schema, [(name, under or {}), *layers], "")
     config = _instance(merged, "")
     note_references(_plain(merged), config)
     config.output_dir = config.output_dir or f"runs/{path.stem}"
@@ -163,12 +172,25 @@ def _convert_autos(section: Any, prefix: str) -> None:
         value, types = getattr(section, field.name), field.metadata.get("types")
         if dataclasses.is_dataclass(value):
             _convert_autos(value, f"{prefix}{field.name}.")
+        elif kind := field.metadata.get("each"):
+            for name, entry in value.items():
+                value[name] = _typed_entry(entry, kind, f"{prefix}{field.name}.{name}")
         elif types and value != AUTO and type(value) not in types:
             try:
                 setattr(section, field.name, _NODES[types[0]](value, is_optional=False)._value())
             except OmegaConfBaseException:
                 allowed = ", ".join(_TYPE_NAMES[kind] for kind in types)
                 raise InputError(f"{prefix}{field.name}={value} must be {allowed} or auto") from None
+
+
+def _typed_entry(entry: Any, kind: type, name: str) -> Tree | None:
+    """Some of the keys of `kind`, checked and converted as a section's are."""
+    if entry is None:
+        return None
+    if not isinstance(entry, dict):
+        raise InputError(f"{name} must hold keys and values, as in {name}.path=FILE")
+    section = build(kind, [("the config", escaped(entry))], f"{name}.")
+    return {key: getattr(section, key) for key in entry}
 
 
 def parse_override(text: str, schema: type = Config) -> tuple[str, Tree]:
@@ -271,6 +293,10 @@ def _anchor_paths(tree: Tree, folder: Path, schema: type) -> None:
         with suppress(LookupError, TypeError):  # The file does not set it.
             section = reduce(getitem, sections, tree)
             section[key] = anchored(section[key])
+    for named, field in all_keys(schema):
+        with suppress(LookupError, TypeError, AttributeError):
+            for entry in reduce(getitem, named.split("."), tree).values() if "each" in field.metadata else ():
+                _anchor_paths(entry, folder, field.metadata["each"])
 
 
 def _check_shape(tree: Tree, schema: type, origin: str, prefix: str, root: type) -> None:

@@ -5,12 +5,12 @@ Keys that change only speed, memory or rounding default to `auto`, which `forge.
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from types import NoneType
 from typing import Any, TypeVar
 
-from forge.config.keys import AUTO, NOT_NEGATIVE, POSITIVE, REQUIRED, Rule, auto, given, key, keys_with
+from forge.config.keys import AUTO, NOT_NEGATIVE, POSITIVE, REQUIRED, Rule, auto, given, key, keys_with, validate
 from forge.errors import InputError, suggest
 
 _SHARE = Rule("from 0 to 1", lambda value: 0 <= value <= 1)
@@ -48,15 +48,55 @@ class DatasetConfig:
 
 
 @dataclass
-class EvalConfig:
+class EvalSetConfig:
     path: str | None = key(None, path=True)
-    """Held-out prompts, with the columns of `dataset`. They are answered greedily. Default: none."""
+    """Held-out prompts, which are read as `dataset` is. Default: none."""
     split: str = "test"
     """The part of a folder, a hub data set or a bundled task to use."""
+    subset: str | None = None
+    """This and `revision` default to those of `dataset` if the path is the same."""
+    revision: str | None = None
+    prompt_key: str | None = None
+    """This and `target_key` default to those of `dataset`."""
+    target_key: str | None = None
     every: int = key(10, NOT_NEGATIVE)
     """Steps between evaluations, which also run before the first step and after the last. 0: only those."""
     max_prompts: Any = auto(int, NoneType, kept=True)
     """Use this many prompts from the top of the file; null is all. `auto` is all, or on resume what the run had."""
+    samples: int = key(1, POSITIVE)
+    """Episodes for each prompt. One is greedy, and more are sampled."""
+    temperature: float | None = key(None, Rule("0, or at least 0.01", lambda t: t == 0 or 0.01 <= t < math.inf))
+    """Applies where `samples` is above 1. Default: that of `policy.sampling_params`."""
+    pass_threshold: float = key(1.0, Rule("finite", math.isfinite))
+    """For pass@k, an episode passes if its reward is at least this, and nothing in it failed."""
+    pass_reward: str | None = None
+    """The name of the reward whose own value is put to `pass_threshold`. Default: the weighted sum of all."""
+
+
+@dataclass
+class EvalConfig(EvalSetConfig):
+    sets: dict[str, Any] = key(dict, each=EvalSetConfig)
+    """More held-out sets by name, each with its `path` and those of the keys above that differ. null drops one."""
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the held-out sets. That of `path` is empty."""
+        return [""] * bool(self.path) + [name for name, own in self.sets.items() if own is not None]
+
+    def of(self, name: str) -> EvalSetConfig:
+        shared = {one.name: getattr(self, one.name) for one in fields(EvalSetConfig)}
+        return EvalSetConfig(**shared | self.sets.get(name, {}))
+
+    def check(self) -> None:
+        for name in (name for name, own in self.sets.items() if own is not None):
+            if not re.fullmatch(r"\w[\w-]*", name):
+                raise InputError(f"eval.sets has the name {name!r}; use letters, digits, _ and -")
+            if not self.sets[name].get("path"):
+                raise InputError(f"the config must set eval.sets.{name}.path")
+            try:
+                validate(self.of(name))
+            except InputError as error:
+                raise InputError(f"eval.sets.{name}.{error}") from None
 
 
 @dataclass
@@ -322,6 +362,8 @@ class CheckpointConfig:
     """Also save after the first step that ends this long after the last checkpoint. 0: never by the clock."""
     keep: int = key(2, NOT_NEGATIVE)
     """How many of the newest stay on the disk. 0 writes none at all."""
+    best: str | None = None
+    """A metric of evaluation, such as `eval/avg_reward`. The checkpoint with its best value stays too."""
 
 
 @dataclass
@@ -541,6 +583,11 @@ class TrainingConfig:
         return None
 
     @property
+    def trains(self) -> bool:
+        """False in `forge eval`, which gives the trainer no processes."""
+        return bool(self.actors.trainer.procs)
+
+    @property
     def needs_reference(self) -> bool:
         """Whether the objective reads `ref_logprobs`."""
         return False
@@ -555,6 +602,7 @@ class TrainingConfig:
     def roles(self) -> dict[str, ActorConfig]:
         """The roles that this run starts, by name: those of `actors` and `services` that it has a use for."""
         used = {"ref_model": "ref_model" in self.frozen_models(), "replay_buffer": self.online}
+        used |= {} if self.trains else dict.fromkeys(("trainer", "replay_buffer", *self.frozen_models()), False)
         return {role: one for role, one in (vars(self.actors) | vars(self.services)).items() if used.get(role, True)}
 
     def model_roles(self) -> list[str]:
@@ -656,7 +704,8 @@ class Config(TrainingConfig):
             raise InputError("dynamic_sampling.enabled=true needs a group_size above 1, as one episode has no signal")
         if self.rollout and self.environment.in_use:
             raise InputError("rollout takes the place of the turns of environment.tools and environment.fn; set one")
-        for name, asked in {"eval.path": self.eval.path, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
+        held_out = "eval.path" if self.eval.path else "eval.sets"
+        for name, asked in {held_out: self.eval.names, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
             if asked and not self.rewards:
                 raise InputError(f"{name} needs rewards to score the answers with, and there are none")
         super().check()

@@ -76,7 +76,7 @@ def require_recording(request: Request, router_replay: bool) -> None:
         raise RuntimeError("the request asks for its routing, but the engine was not started for router replay")
 
 
-def derive_seed(*parts: int) -> int:
+def derive_seed(*parts: int | str) -> int:
     """A seed far from that of any other `parts`, so that no two samples of a run share one."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 

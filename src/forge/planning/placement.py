@@ -135,8 +135,10 @@ def place(asked: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -
         return assignment
     roles = assignment.roles
     engine, why_engine = _engine(config, _policy_ranks(config), roles)
-    channel, why_channel = choose_channel(config, roles["trainer"].all_allocations, roles["policy"].all_allocations)
-    reasons = assignment.reasons | {"policy.engine": why_engine, "weight_sync.transport": why_channel}
+    channel, reasons = ChannelSpec("shared_memory"), assignment.reasons | {"policy.engine": why_engine}
+    if config.trains:
+        ends = (roles[role].all_allocations for role in ("trainer", "policy"))
+        channel, reasons["weight_sync.transport"] = choose_channel(config, *ends)
     return Placement(roles, assignment.dtype, reasons, engine, channel)
 
 
@@ -160,7 +162,8 @@ def _allocation_roles(config: TrainingConfig, own_host: Host, meshes: Meshes | N
         roles[role] = Resources(allocations, settings.threads or _threads(role, cores, on_gpu, role in with_models))
 
     dtype, why_dtype = _dtype(config, roles)
-    _check_dispatcher(config, roles)
+    if config.trains:
+        _check_dispatcher(config, roles)
     _warn_of_collisions(own_host, roles)
     return Assignment(roles, dtype, {"trainer.dtype": why_dtype})
 
@@ -238,9 +241,9 @@ def _threads(role: str, share: int, on_gpu: bool, has_model: bool) -> int:
 def _dtype(config: TrainingConfig, roles: dict[str, Resources]) -> tuple[str, str]:
     if config.trainer.dtype != "auto":
         return config.trainer.dtype, f"{config.trainer.dtype}, as configured"
-    if roles["trainer"].on_gpus:
-        return "bfloat16", "bfloat16, as the trainer has a GPU"
-    return "float32", "float32, as the trainer has no GPU"
+    if roles[role := "trainer" if config.trains else "policy"].on_gpus:
+        return "bfloat16", f"bfloat16, as the {role} has a GPU"
+    return "float32", f"float32, as the {role} has no GPU"
 
 
 def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[EngineSpec, str]:

@@ -74,7 +74,7 @@ def cache_needs(
 ) -> CacheNeeds:
     """`capacity` is the memory of its device."""
     batch = given(config.policy.max_batch_size, USUAL_BATCH_SIZE)
-    rows = max(config.group_size, batch if config.eval.path else min(batch, sequences_in_flight(config)))
+    rows = max(config.group_size, batch if config.eval.names else min(batch, sequences_in_flight(config)))
     in_flight = rows * (config.max_req_tokens / config.group_size + config.max_res_tokens + _VLLM_BLOCK_TOKENS)
     if engine.name == "torch":
         each = _cached_numbers(shape, 1) * compute.width
@@ -112,7 +112,7 @@ def policy_memory(
 def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: EngineSpec) -> dict[str, float]:
     rows, tokens = given(config.policy.max_batch_size, USUAL_BATCH_SIZE), _PREFILL_TOKENS
     if engine.name == "torch":
-        rows = rows if config.eval.path else min(rows, sequences_in_flight(config))
+        rows = rows if config.eval.names else min(rows, sequences_in_flight(config))
         tokens = max(min(tokens, rows * config.max_req_tokens), config.batch_shape().longest)
     return {
         "weights": shape.parameters.total * compute.width / engine.tensor_parallel,

@@ -233,7 +233,7 @@ class Sampler(Protocol):
     prompt_ids: tuple[int, ...]
     """The row's prompt, after the chat template."""
     group_size: int
-    """The number of episodes to make. It is 1 in evaluation, which is greedy."""
+    """The number of episodes to make. In evaluation it is `eval.samples`, and a group of 1 is greedy."""
     max_tokens: int
     """The longest sequence that the policy takes, prompt and completion together."""
     seed: int
@@ -272,10 +272,17 @@ class Prompt:
     """The metrics of the work on it so far. They travel with it, so they count once, whichever process dies."""
     attempt: int = 0
     """How many groups dynamic sampling has discarded in its slot."""
+    eval_set: str = ""
+    """The name of its held-out set. That of `eval.path` is empty."""
 
     def metric_scope(self) -> AbstractContextManager[None]:
         """Puts the metrics of work on this prompt in `metrics`, with evaluation's kept apart."""
-        return metric_scope(self.metrics, "eval/" if self.held_out else "")
+        return metric_scope(self.metrics, eval_prefix(self.eval_set) if self.held_out else "")
+
+
+def eval_prefix(name: str) -> str:
+    """How the metrics of a held-out set start."""
+    return f"eval/{name}/" if name else "eval/"
 
 
 @dataclass(frozen=True)

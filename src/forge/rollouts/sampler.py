@@ -17,13 +17,14 @@ from forge.rl.types import Completion, Episode, ModelInput, Prompt, Sampler
 
 @dataclass(frozen=True)
 class SamplerCall:
-    """One call of a sampler. The policy adds the config's sampling settings."""
+    """One call of a sampler. The policy adds the config's other sampling settings."""
 
     prompt: tuple[int, ...] | Row
     samples: int
     max_tokens: int
     seed: int
-    greedy: bool
+    temperature: float
+    """0 is greedy."""
     stop: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     """The names of the row's own tools. Without any, the run's are on offer."""
@@ -41,8 +42,13 @@ class PolicySampler:
         """`policy` is the service, which `generate` calls now or together with other rollouts' calls."""
         retry = [prompt.attempt] if prompt.attempt else []
         self.prompt_ids, self.max_tokens = prompt.token_ids, max_tokens
-        self.group_size = 1 if prompt.held_out else config.group_size
+        self.group_size, self._temperature = config.group_size, config.policy.sampling_params.temperature
         self.seed = derive_seed(config.seed, prompt.slot.step, prompt.slot.index, *retry)
+        if prompt.held_out:  # Its seed has no step in it, so the same weights give the same answers.
+            held_out = config.eval.of(prompt.eval_set)
+            temperature = self._temperature if held_out.temperature is None else held_out.temperature
+            self.group_size, self._temperature = held_out.samples, temperature if held_out.samples > 1 else 0
+            self.seed = derive_seed(config.seed, prompt.eval_set, prompt.slot.index)
         self._prompt, self._config, self._policy, self._generate = prompt, config, policy, generate
         self._calls = 0
         self._asked = copy.deepcopy(prompt.row.prompt)  # A rollout may add to the row's messages in place.
@@ -61,7 +67,7 @@ class PolicySampler:
         seed = overrides.get("seed", derive_seed(self.seed, self._calls) if self._calls else self.seed)
         self._calls += 1
         tools = tuple(map(tool_name, self._prompt.row.tools or ()))
-        call = SamplerCall(given, n, max_tokens, seed, self._prompt.held_out, stops, tools)
+        call = SamplerCall(given, n, max_tokens, seed, self._temperature, stops, tools)
         with Tracer("policy_perf/generate"):
             return await self._generate(call)
 

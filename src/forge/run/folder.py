@@ -125,15 +125,18 @@ class RunFolder:
     def write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
         """`kind` is `rollouts` or `eval`."""
         (self.path / kind).mkdir(exist_ok=True)
-        _replace(self.path / kind / f"step_{step:06}.jsonl", (line for one in groups for line in _lines(one)))
+        _replace(self.path / kind / f"step_{step:06}.jsonl", (line for one in groups for line in episode_lines(one)))
 
 
-def _lines(group: Group) -> Iterator[bytes]:
+def episode_lines(group: Group) -> Iterator[bytes]:
     slot, row = group.prompt.slot, group.prompt.row
-    shared = json.dumps({"step": slot.step, "group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
+    place = {"step": slot.step, **({"set": group.prompt.eval_set or None} if group.prompt.held_out else {})}
+    shared = json.dumps(place | {"group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
     for index, episode in enumerate(group.episodes):
         own = {"episode": index} | {name: getattr(episode, name) for name in _EPISODE_FIELDS}
         texts = json.dumps(own | ({"messages": episode.messages} if episode.messages else {})).encode()
+        if group.prompt.held_out and not episode.samples:  # It counts in the figures all the same.
+            yield b"%b, %b\n" % (shared[:-1], texts[1:])
         for sample in episode.samples:
             # orjson writes numbers ten times as fast, but refuses some text that a data set may hold.
             numbers = orjson.dumps(_numbers(sample, bool(episode.messages)), option=orjson.OPT_SERIALIZE_NUMPY)

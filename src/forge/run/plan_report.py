@@ -13,7 +13,7 @@ from forge.config.keys import AUTO
 from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
-from forge.data.rows import eval_source
+from forge.data.rows import data_sources
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
@@ -77,7 +77,7 @@ def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConf
     tokenizer = None
     if config.online and AUTO in (config.online.max_req_tokens, config.online.max_res_tokens):
         with suppress(InputError):
-            for source in filter(None, (config.dataset, eval_source(config))):
+            for source in data_sources(config):
                 next(read_records(source), None)
             tokenizer = find_tokenizer(config.tokenizer or config.model)
     lengths = settle_lengths(config, shape.settings, tokenizer)

@@ -21,7 +21,7 @@ from forge.rollouts.turns import MultiTurn
 from forge.run.batches import Batches
 from forge.run.batching import Batcher, LockstepBatcher
 from forge.run.checkpoints import Checkpoints
-from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, is_due
+from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, due_sets
 from forge.run.logger import RunLogger
 from forge.run.preflight import Plan
 from forge.run.weight_sync import Snapshot, WeightSync
@@ -44,14 +44,14 @@ class Run:
         logger: RunLogger,
     ) -> None:
         self.config: Any = plan.config
-        self.roles, self.dataset, self.trainer = roles, roles["dataset"], roles["trainer"]
+        self.roles, self.dataset, self.trainer = roles, roles["dataset"], cast(Any, roles.get("trainer"))
         self.policy = cast(Any, roles.get("policy"))
         self.reference: Any = roles.get("ref_model")
         self.buffer: Any = batches
         self._weights: Any = weights
         self._plan, self._checkpoints, self._logger = plan, checkpoints, logger
         self._objective = plan.algorithm.objective(self.config)
-        self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models()}
+        self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models() if role in roles}
         # A user's rollouts may wait for each other, as behind a semaphore.
         self._lockstep = LockstepBatcher(self.policy, 1 if self.config.rollout else None) if plan.in_lockstep else None
         self._unjudged: set[Slot] = set()
@@ -119,17 +119,18 @@ class Run:
         """Evaluate if it is due, admit more slots, and write the step down."""
         step = batch.step
         # Evaluation goes first, so that at age 0 it never shares a batch with training prompts.
-        if is_due(step, self.config):
+        if names := due_sets(step, self.config):
             with metrics.metric_scope(step), Tracer("main_perf/evaluation"):
-                self._logger.note_evaluation(step, await self._evaluate(step))
+                self._logger.note_evaluation(step, [await self.evaluate(step, name) for name in names])
         self.buffer.advance(step)
         self._prompts.pop(step, None)
         results = await self._logger.write(self._logger.unwritten.get(step, batch))
         if self.policy:
             self._idle_steps.check(batch, results.get("rl_trainer/grad_norm"))
 
-    async def _evaluate(self, step: int) -> HeldOutAnswers | HeldOutLoss:
-        held_out = await self.dataset.held_out.call_one(step)
+    async def evaluate(self, step: int, name: str) -> HeldOutAnswers | HeldOutLoss:
+        """Evaluate on one held-out set. Sets take turns, so that none changes another's batches."""
+        held_out = await self.dataset.held_out.call_one(step, name)
         if not self.policy:
             for scorer in self._scorers.values():
                 held_out = await asyncio.gather(*map(scorer, held_out))
@@ -137,7 +138,7 @@ class Run:
         if self._lockstep:
             self._lockstep.active.update(prompt.slot for prompt in held_out)
         groups = await asyncio.gather(*map(self.generate, held_out))
-        return await HeldOutAnswers.of(groups, self.roles["reward_actor"], self.config.steps)
+        return await HeldOutAnswers.of(groups, self.roles["reward_actor"], self.config.steps, self.config.eval.of(name))
 
     async def admitted_slots(self) -> AsyncIterator[Slot]:
         """Each slot that is empty, as soon as the policy is fresh enough to fill it. It ends with the last batch."""

@@ -93,7 +93,7 @@ def read_curves(folder: Path) -> Row:
 def _validated(folder: Path, last: int) -> range:
     """The steps with a validation loss, which leaves no file."""
     with suppress(LookupError, TypeError, ValueError):
-        if (settings := read_config(folder)["eval"])["path"]:
+        if (settings := read_config(folder)["eval"])["path"] or settings["sets"]:
             return range(0, last, settings["every"])
     return range(0)
 
