@@ -113,7 +113,7 @@ def test_what_the_template_or_the_model_cannot_take_is_found_at_load_in_any_row(
 def test_held_out_prompts_are_all_read_unless_limited_and_none_is_dropped(tmp_path):
     def held_out(path, *overrides, positions=99):
         config = tiny.config(f"eval.path={path}", "max_req_tokens=5", "dataset.streaming=true", *overrides)
-        return [row.prompt for row, _ in read_held_out(config, lambda row: (7,) * len(row.prompt), positions)]
+        return [row.prompt for row, _ in read_held_out(config, "", lambda row: (7,) * len(row.prompt), positions)]
 
     broken = saved(tmp_path / "e.jsonl", '{"prompt": "w7 w7 w7"}\n{"prompt": "w8"}\n{"prompt": "w9"}\n{oops').path
     assert held_out(broken, "eval.max_prompts=2") == ["w7 w7 w7", "w8"]

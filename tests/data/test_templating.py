@@ -248,7 +248,7 @@ def test_a_rows_system_prompt_and_variables_override_the_configs_in_training_eva
     settings = (f"chat_template_kwargs={json.dumps(variables)}", "dataset.system_prompt=Ramble.")
     assert sft(record, *settings) == [expected + "«Four<|end|>»"]
     config, tokenizer = tiny.config(f"eval.path={tmp_path}/d.jsonl", *settings), byte_tokenizer(FULL)
-    ((_, ids),) = read_held_out(config, prompt_encoder(config, tokenizer, None), 2000)
+    ((_, ids),) = read_held_out(config, "", prompt_encoder(config, tokenizer, None), 2000)
     assert tokenizer.decode(ids) == expected
 
 

@@ -47,6 +47,21 @@ def test_every_call_has_a_fresh_seed_and_a_slot_that_is_sampled_again_repeats(se
     assert len(set(drawn(greedy := make(held_out=True)))) == greedy.group_size == 1
 
 
+def test_held_out_samples_differ_by_prompt_and_set_and_from_trainings_but_not_by_step(serving, make):
+    def drawn(*overrides, **fields):
+        sampler = make("eval={samples: 4, sets: {a: {path: a}, b: {path: b}}}", *overrides, **fields)
+        return [one.token_ids for one in serving.run(sampler("w7", n=sampler.group_size))]
+
+    first = drawn(held_out=True)
+    others = [drawn(held_out=True, **fields) for fields in ({"index": 1}, {"eval_set": "a"}, {"eval_set": "b"})]
+    assert len({one for group in (first, *others, drawn(step=0), drawn()) for one in group}) == 6 * 4
+    assert drawn(held_out=True, step=7) == first
+    hot = drawn("eval.temperature=3", held_out=True)
+    assert first != hot == drawn("policy.sampling_params.temperature=3", held_out=True)
+    greedy = drawn("eval.samples=1", "eval.temperature=3", held_out=True)
+    assert drawn("eval.temperature=0", held_out=True) == greedy * 4
+
+
 def test_text_and_messages_go_through_the_template_and_ids_do_not(serving, make):
     sampler = make(row=(row := Row([ASKED], None, {}, "")))
 

@@ -20,11 +20,13 @@ import pytest
 from monarch.actor import ActorError
 
 from forge.cli import main
+from forge.config.loading import to_yaml
 from forge.config.paths import following
 from forge.controller.replica import ReplicaFailure
 from forge.data.rows import Row
 from forge.errors import InputError
 from forge.observability import metrics
+from forge.observability.sinks import JsonLinesSink
 from forge.rl.types import Batch, Group, Sample
 from forge.run.checkpoint_groups import dump_group, load_group
 from forge.run.checkpoints import Checkpoints
@@ -331,6 +333,44 @@ async def a_restore_outlasts_a_rename_that_puts_another_checkpoint_in_its_place(
             assert await checkpoints.restore() == (4, GROUPS) and await bench.weights() == weights
 
 
+async def the_best_outlives_pruning_and_restores_and_no_other_is_written_for_its_score(bench):
+    (run := bench.folder / "best").mkdir()
+    keys = ("eval={path: data, every: 1}", "checkpoint={best: eval/avg_reward, keep: 1, every: 4}")
+    config, rows, weights = tiny.config(f"model={bench.config.model}", *keys), JsonLinesSink(run), {}
+
+    async def step(number, score):
+        weights[number], row = await bench.weights(), asyncio.Event()
+        assert checkpoints.due(number)
+        await checkpoints.begin(number, [], row.wait)
+        await bench.train(number + 1)  # The trainer has moved on by the time that a step is evaluated.
+        rows.write(number, {"eval/avg_reward": score})
+        row.set()
+        await checkpoints._settle()
+        return listing(run)
+
+    checkpoints = Checkpoints(config, run, bench.trainer, pytest.fail)
+    await bench.trainer.load_checkpoint.call(bench.root / "step_4", 1, 0)
+    assert await step(1, 0.1) == ["step_1"] and await step(2, 0.5) == ["step_2"]
+    saved_at = checkpoints._saved_at
+    assert await step(3, 0.5) == ["step_2"] and checkpoints._saved_at == saved_at
+    assert await step(4, 0.2) == ["step_2", "step_4"]
+
+    rows.write(5, {"eval/avg_reward": 0.9})  # The run dies before this step's checkpoint is whole.
+    assert main(["export", str(run), "--best"]) == 2
+    (run / "config.yaml").write_text(to_yaml(config))
+    assert main(["export", str(run), "--best"]) == 0
+    assert (run / "exports/step_2/model.safetensors").read_bytes() == weights[2]
+    checkpoints = Checkpoints(config, run, bench.trainer, pytest.fail)
+    assert await checkpoints.restore() == (4, [])
+    rows.roll_back(4)
+    await bench.train(5)
+    assert await step(5, float("nan")) == ["step_2", "step_4"]
+    checkpoints._saved_at -= 900
+    assert await step(6, 0.4) == ["step_2", "step_6"] and await step(7, 0.6) == ["step_7"]
+    rows.close()
+    assert await bench.checkpoints.restore() == (4, GROUPS)
+
+
 async def a_streak_of_skipped_steps_outlives_a_restore(bench):
     await bench.train(5, BROKEN)
     assert await bench.checkpoints.save(5, [])
@@ -366,6 +406,7 @@ def test_two_ranks_save_and_restore_through_failures_and_damage(model_folder, tm
             await a_damaged_checkpoint_is_set_aside_for_the_one_before(bench)
             await groups_of_other_code_are_not_restored(bench)
             await a_restore_outlasts_a_rename_that_puts_another_checkpoint_in_its_place(bench)
+            await the_best_outlives_pruning_and_restores_and_no_other_is_written_for_its_score(bench)
             await a_streak_of_skipped_steps_outlives_a_restore(bench)
             await trainer.load_checkpoint.call(bench.root / "step_4", 4, 0)
             await the_death_of_a_rank_ends_a_background_save_quietly(bench, provisioner.processes[-1].pid)

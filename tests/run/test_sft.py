@@ -52,11 +52,15 @@ def recipe(model_folder, tmp_path_factory):
     settings = {
         "model": model_folder(),
         "dataset": {"path": saved(folder / "train.jsonl", TRAIN).path, "shuffle": False},
-        "eval": {"path": saved(folder / "test.jsonl", HELD_OUT).path, "every": 4},
+        "eval": {
+            "path": saved(folder / "test.jsonl", HELD_OUT).path,
+            "every": 4,
+            "sets": {"seen": {"path": "train.jsonl", "every": 3, "max_prompts": 4}},
+        },
         "steps": STEPS,
         "rows_per_step": ROWS,
         "max_sequence_tokens": 64,
-        "checkpoint": {"every": 2},
+        "checkpoint": {"every": 2, "best": "eval/seen/avg_loss"},
         "trainer": {"optimizer": {"lr": 1e-3, "max_grad_norm": None}, "max_tokens_per_microbatch": 64},
     }
     (folder / "sft.yaml").write_text(json.dumps(settings))
@@ -84,6 +88,8 @@ def test_a_run_follows_a_plain_training_loop_and_its_model_starts_grpo(finished,
             assert loss == pytest.approx(expected.item(), abs=1e-4) and f"{step}/6  loss {loss:.4f}" in finished.out
         due = step in (0, 4, STEPS)
         assert validation == (pytest.approx(plain_loss(model, tokenizer, HELD_OUT).item(), abs=1e-4) if due else None)
+        seen = pytest.approx(plain_loss(model, tokenizer, TRAIN[:4]).item(), abs=1e-4)
+        assert finished.metrics()[step].get("eval/seen/avg_loss") == (None if step % 3 else seen)
     assert step == STEPS and f"{validation:.4f} after" in finished.out and (finished.folder / "report.html").exists()
     assert {process["role"] for process in finished.status()["processes"]} == {"trainer", "dataset"}
 

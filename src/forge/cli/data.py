@@ -2,7 +2,7 @@
 
 import json
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from typing import Any
 
 from forge.config.keys import validate
@@ -13,28 +13,16 @@ from forge.errors import InputError
 from forge.observability.console import printable
 
 
-class _AnyOrder(ArgumentParser):
-    """Takes overrides after an option too. Python 3.11's argparse has no way for a subcommand to ask for that."""
-
-    _parsing = False
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if self._parsing:
-            return super().parse_known_args(args, namespace)
-        self._parsing = True
-        return self.parse_known_intermixed_args(args, namespace)
-
-
 def register(subcommands: Any) -> None:
     actions = subcommands.add_parser("data", help="look at a data set, or tokenise it").add_subparsers(
-        required=True, metavar="ACTION", parser_class=_AnyOrder
+        required=True, metavar="ACTION"
     )
-    parser = actions.add_parser("show", help="print each row's prompt and target as JSON Lines")
+    parser = actions.add_parser("show", help="print each row's prompt and target as JSON Lines", any_order=True)
     parser.add_argument("file", help="a data file, a folder, a hub data set, or a task such as task:last_word")
     parser.add_argument("overrides", nargs="*", metavar="dataset.key=value")
     parser.set_defaults(run=show)
 
-    parser = actions.add_parser("prepare", help="tokenise and pack a chat data set for SFT")
+    parser = actions.add_parser("prepare", help="tokenise and pack a chat data set for SFT", any_order=True)
     parser.add_argument("file", help="a data file, a folder or a hub data set")
     parser.add_argument("output", help="the Arrow file to write, for dataset.path")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="SFT's keys, as in model=Qwen/Qwen3-8B")

@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,33 +17,68 @@ from forge.config.schema import LoraConfig, TrainingConfig
 from forge.config.stored import resolved
 from forge.errors import InputError, RunError
 from forge.observability.console import printable
+from forge.observability.run_files import read_config
 from forge.training import checkpoint_format as disk
+from forge.training.best_checkpoint import best_step
 
 
 def register(subcommands: Any) -> None:
     parser = subcommands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
     parser.add_argument("folder", metavar="RUN", help="a run's output_dir")
-    parser.add_argument("--step", type=int, metavar="N", help="default: the newest whole checkpoint")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--step", type=int, metavar="N", help="default: the newest whole checkpoint")
+    which.add_argument("--best", action="store_true", help="the best checkpoint by the run's checkpoint.best")
     parser.add_argument("--output", metavar="DIR", help="a new or empty folder; default: RUN/exports/step_N")
     parser.add_argument("--merge", action="store_true", help="of a LoRA run: whole weights, and not only the adapter")
     parser.add_argument("--accept-changes", action="store_true", help="use a config or tokenizer that has changed")
+    parser.add_argument("--push", metavar="REPO", help="upload it, with a model card, to the Hugging Face hub")
+    parser.add_argument("--public", action="store_true", help="with --push: the repository may be public")
     parser.set_defaults(run=export)
 
 
 def export(arguments: Namespace) -> int:
-    run, tried = expanded(arguments.folder), set[int]()
-    if not run.is_dir():
+    if not (run := expanded(arguments.folder)).is_dir():
         raise InputError(f"{arguments.folder} is not a folder")
+    output = expanded(arguments.output) if arguments.output else None
+    if arguments.push is None:
+        if arguments.public:
+            raise InputError("--public is for --push REPO")
+        _export_chosen(run, output, arguments)
+        return 0
+
+    from forge.cli import hub
+
+    hub.check_name(arguments.push)
+    # Beside the checkpoints, as the system's temporary folder may be too small.
+    with tempfile.TemporaryDirectory(prefix=".push-", dir=run if os.access(run, os.W_OK) else None) as spare:
+        state = _export_chosen(run, output := output or Path(spare, "model"), arguments)
+        url = hub.push(output, arguments.push, arguments.public, state, run)
+    print(printable(f"Step {state.step} pushed to {url}"))
+    return 0
+
+
+def _best(run: Path, steps: Collection[int]) -> int:
+    if not (metric := resolved(read_config(run), TrainingConfig).get("checkpoint", {}).get("best")):
+        raise InputError(f"--best needs a run with checkpoint.best, and the config of {run} has none; give --step")
+    if (step := best_step(run, metric, steps)) is None:
+        raise InputError(f"no checkpoint of {run} is of a step with a value of {metric}; give --step")
+    return step
+
+
+def _export_chosen(run: Path, folder: Path | None, arguments: Namespace) -> disk.State:
+    tried: set[int] = set()
     while True:
         found = disk.steps_in(run / disk.FOLDER)
-        step = max(found.keys() - tried, default=None) if arguments.step is None else arguments.step
+        asked = _best(run, found) if arguments.best and found else arguments.step
+        step = max(found.keys() - tried, default=None) if asked is None else asked
         if step not in found:
-            if arguments.step is None or not found:
+            if asked is None or not found:
                 raise InputError(f"{run} has no {'whole ' if tried else ''}checkpoint in {disk.FOLDER}/")
             raise InputError(f"{run} has no checkpoint of step {step}; choose from {', '.join(map(str, found))}")
-        output = expanded(arguments.output) if arguments.output else run / "exports" / f"step_{step}"
+        output = folder or run / "exports" / f"step_{step}"
         try:
-            _export(found[step], output.resolve(), arguments.merge, arguments.accept_changes)
+            source = disk.open_checkpoint(found[step])
+            _export(source, output.resolve(), arguments.merge, arguments.accept_changes)
         except (disk.Damaged, InputError, RunError, OSError) as error:
             if not found[step].exists():
                 continue  # A live run has removed it meanwhile, and so has a newer one.
@@ -51,19 +87,19 @@ def export(arguments: Namespace) -> int:
             if not isinstance(error, disk.Damaged):
                 raise
             message = f"the checkpoint of step {step} is damaged: {error}"
-            if arguments.step is not None:
+            if asked is not None:
                 raise InputError(message) from None
             print(printable(f"warning: {message}"), file=sys.stderr)
             tried.add(step)
         else:
-            print(printable(f"Step {step} exported to {output}"))
-            return 0
+            if arguments.output or not arguments.push:
+                print(printable(f"Step {step} exported to {output}"))
+            return source.state
 
 
-def _export(path: Path, output: Path, merge: bool, accept_changes: bool) -> None:
+def _export(source: disk.Checkpoint, output: Path, merge: bool, accept_changes: bool) -> None:
     from forge.run.inputs import InputDigests  # `forge.run` imports Monarch, which the other commands do without.
 
-    source = disk.open_checkpoint(path)
     config = resolved(source.state.config, TrainingConfig)
     source = replace(source, state=replace(source.state, config=config))
     if output.exists() and (not output.is_dir() or any(output.iterdir())):

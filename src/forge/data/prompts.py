@@ -156,11 +156,11 @@ def prompt_encoder(config: Config, tokenizer: Any, tools: Tools | None) -> Calla
 
 
 def read_held_out(
-    config: Config, encode: Callable[[Row], tuple[int, ...]], positions: int, vocabulary: int | None = None
+    config: Config, name: str, encode: Callable[[Row], tuple[int, ...]], positions: int, vocabulary: int | None = None
 ) -> list[tuple[Row, tuple[int, ...]]]:
-    """Evaluation's prompts, of which none is left out. Each must leave the model's `positions` room for an answer."""
-    source, lengths, prompts = eval_source(config), Lengths(encode, positions - 1), []
-    for row in islice(read_rows(source), given(config.eval.max_prompts, None)) if source else ():
+    """A held-out set's prompts, with none left out. Each must leave the model's `positions` room for an answer."""
+    lengths, prompts = Lengths(encode, positions - 1), []
+    for row in islice(read_rows(eval_source(config, name)), given(config.eval.of(name).max_prompts, None)):
         if (token_ids := lengths.fitting(row)) is None:
             raise InputError(
                 f"{row.source}: the held-out prompt has {lengths.describe(row)}, and the model only {positions} "
@@ -240,8 +240,10 @@ class _Measurer:
         encode = prompt_encoder(
             config, tokenizer, describe_tools(tokenizer, config.environment, config.chat_template_kwargs)
         )
-        training = self._longest(Lengths(encode, context - 1)) if config.max_req_tokens == AUTO else 0
-        held_out = max((len(ids) for _, ids in read_held_out(config, encode, context)), default=0)
+        sets = (read_held_out(config, name, encode, context) for name in config.eval.names)
+        held_out, training = max((len(ids) for prompts in sets for _, ids in prompts), default=0), 0
+        if config.max_req_tokens == AUTO:  # `forge eval` may be given no training data.
+            training = self._longest(Lengths(encode, context - 1)) if config.dataset.path else held_out
         reasons = any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))
         return Measured(training, held_out, reasons)
 

@@ -62,13 +62,20 @@ class Row:
     """The row's `system` column, which takes the place of `dataset.system_prompt`."""
 
 
-def eval_source(config: TrainingConfig) -> DatasetConfig | None:
-    """The held-out set, which is read as the training set is."""
-    if config.eval.path is None:
-        return None
-    streaming = config.dataset.streaming and type(config.eval.max_prompts) is int  # Otherwise all of it is read.
-    source = replace(config.dataset, path=config.eval.path, split=config.eval.split, streaming=streaming)
-    return source if source.path == config.dataset.path else replace(source, subset=None, revision=None)
+def data_sources(config: TrainingConfig) -> list[DatasetConfig]:
+    """All the data that a config reads: what it trains on, and then each held-out set."""
+    return [config.dataset] * config.trains + [eval_source(config, name) for name in config.eval.names]
+
+
+def eval_source(config: TrainingConfig, name: str) -> DatasetConfig:
+    """A held-out set, which is read as the training set is, but for the keys that it gives."""
+    held_out, source = config.eval.of(name), config.dataset
+    if held_out.path != source.path:
+        source = replace(source, subset=None, revision=None)
+    keys = ("path", "split", "subset", "revision", "prompt_key", "target_key")
+    own = {key: value for key in keys if (value := getattr(held_out, key)) is not None}
+    streaming = source.streaming and type(held_out.max_prompts) is int  # Otherwise all of it is read.
+    return replace(source, streaming=streaming, **own)
 
 
 def read_rows(config: DatasetConfig, unread: Sequence[str] = ()) -> Iterator[Row]:

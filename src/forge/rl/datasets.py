@@ -1,6 +1,6 @@
 """What an algorithm trains on: prompts to sample from, or sequences as they are. The dataset actor holds one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from forge.data.conversations import read_conversations
 from forge.data.masking import Example
 from forge.data.preferences import check_pairs, read_pairs
 from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
-from forge.data.rows import HEAD_ROWS, Row, eval_source, survey
+from forge.data.rows import HEAD_ROWS, Row, data_sources, eval_source, survey
 from forge.data.sources import data_files
 from forge.data.tokenizer import describe_tools, load_tokenizer
 from forge.environments import UserCode
@@ -46,6 +46,10 @@ class Dataset:
 
     def load(self) -> int:
         """Read the data, and return the number of rows in an epoch."""
+        # The smaller go first, so that a mistake in them shows at once.
+        self._held_out = {name: self._load_held_out(name) for name in self._config.eval.names}
+        if not self._config.trains:
+            return 0
         rows = self._load()
         snapshot.current().data.require_same(self._config.dataset.path, data_files(self._config.dataset))
         return rows
@@ -53,9 +57,16 @@ class Dataset:
     def _load(self) -> int:
         raise NotImplementedError
 
+    def _load_held_out(self, name: str) -> list[Any]:
+        raise NotImplementedError
+
 
 class Prompts(Dataset):
     """Prompts for the policy."""
+
+    def __init__(self, config: Config, spec: ModelSpec) -> None:
+        super().__init__(config, spec)
+        self._tools = describe_tools(self._tokenizer, config.environment, config.chat_template_kwargs)
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -64,7 +75,7 @@ class Prompts(Dataset):
         readers.append(UserCode(config.environment))
         # A rollout gets the whole row.
         unread = [name for name in PARTS_OF_A_PROMPT if not (config.rollout or any(r.takes(name) for r in readers))]
-        for source in _sources(config):
+        for source in data_sources(config):
             found = survey(source, whole=config.provisioner.launcher != "local", unread=unread)
             for reader in readers:
                 try:
@@ -73,13 +84,14 @@ class Prompts(Dataset):
                     reader.check(*(found := survey(source, whole=True)))
 
     def _load(self) -> int:
-        config, tokenizer, variables = self._config, self._tokenizer, self._config.chat_template_kwargs
-        tools = describe_tools(tokenizer, config.environment, variables)
-        settings = (config.max_req_tokens, config.seed, self._vocabulary, tools, variables)
-        self._train = PromptSet(config.dataset, tokenizer, *settings)
-        encode = prompt_encoder(config, tokenizer, tools)
-        self._held_out = read_held_out(config, encode, self._spec.max_tokens, self._vocabulary)
+        config = self._config
+        settings = (config.max_req_tokens, config.seed, self._vocabulary, self._tools, config.chat_template_kwargs)
+        self._train = PromptSet(config.dataset, self._tokenizer, *settings)
         return len(self._train)
+
+    def _load_held_out(self, name: str) -> list[tuple[Row, tuple[int, ...]]]:
+        encode = prompt_encoder(self._config, self._tokenizer, self._tools)
+        return read_held_out(self._config, name, encode, self._spec.max_tokens, self._vocabulary)
 
     def prompt(self, slot: Slot, attempt: int = 0) -> Prompt:
         position = position_of(slot, attempt, self._config, self._train.span)
@@ -88,8 +100,9 @@ class Prompts(Dataset):
             _record(1, len(prompt.token_ids), position // len(self._train))
         return prompt
 
-    def held_out(self, step: int) -> list[Prompt]:
-        return [Prompt(Slot(step, index), *item, held_out=True) for index, item in enumerate(self._held_out)]
+    def held_out(self, step: int, name: str) -> list[Prompt]:
+        items = enumerate(self._held_out[name])
+        return [Prompt(Slot(step, index), row, ids, held_out=True, eval_set=name) for index, (row, ids) in items]
 
 
 class Sequences(Dataset):
@@ -104,19 +117,19 @@ class Sequences(Dataset):
 
     @classmethod
     def check_tokens(cls, config: OfflineConfig, spec: ModelSpec) -> None:
-        for source in _sources(config):
+        for source in data_sources(config):
             cls(config, spec).rows(source, _TOKENISED_ROWS)
 
     def _load(self) -> int:
         from forge.data.prepared import is_prepared  # The controller imports this module, and does without pyarrow.
 
-        # The smaller goes first, so that a mistake in it shows at once.
-        if source := eval_source(self._config):
-            rows = self.rows(source, count := given(self._config.eval.max_prompts, None))
-            self._held_out = [rows[index] for index in range(len(rows))[:count]]
         self._train = self.rows(self._config.dataset, None)
         self._maps_users_file = is_prepared(self._config.dataset.path)
         return len(self._train)
+
+    def _load_held_out(self, name: str) -> list[list[Example]]:
+        rows = self.rows(eval_source(self._config, name), count := given(self._config.eval.of(name).max_prompts, None))
+        return [rows[index] for index in range(len(rows))[:count]]
 
     def batch(self, step: int) -> Batch:
         from forge.data.examples import rows_of_step
@@ -131,13 +144,13 @@ class Sequences(Dataset):
             record_metric("dataset/sample/count_target_tokens", sum(one.targets for one in samples), Reduce.SUM)
         return Batch(step, groups)
 
-    def held_out(self, step: int) -> tuple[Group, ...]:
-        return self._as_groups(self._held_out, step, held_out=True)
+    def held_out(self, step: int, name: str) -> tuple[Group, ...]:
+        return self._as_groups(self._held_out[name], step, held_out=True, name=name)
 
-    def _as_groups(self, rows: Sequence[list[Example]], step: int, held_out: bool) -> tuple[Group, ...]:
+    def _as_groups(self, rows: Sequence[list[Example]], step: int, held_out: bool, name: str = "") -> tuple[Group, ...]:
         return tuple(
             Group(
-                Prompt(Slot(step, index), _NO_ROW, (), held_out),
+                Prompt(Slot(step, index), _NO_ROW, (), held_out, eval_set=name),
                 tuple(Episode((Sample(one.token_ids, one.loss_mask),)) for one in examples),
             )
             for index, examples in enumerate(group for row in rows for group in self.groups(row))
@@ -151,7 +164,7 @@ class Conversations(Sequences):
     def check(cls, config: OfflineConfig) -> None:
         from forge.data.prepared import is_prepared
 
-        for source in _sources(config):
+        for source in data_sources(config):
             for _ in () if is_prepared(source.path) else islice(read_conversations(source), _checked_rows(config)):
                 pass
 
@@ -169,7 +182,7 @@ class Preferences(Sequences):
 
     @classmethod
     def check(cls, config: OfflineConfig) -> None:
-        for source in _sources(config):
+        for source in data_sources(config):
             check_pairs(source, _checked_rows(config))
 
     def rows(self, source: DatasetConfig, limit: int | None) -> Any:
@@ -181,10 +194,6 @@ class Preferences(Sequences):
 
     def groups(self, row: list[Example]) -> list[list[Example]]:
         return [row]
-
-
-def _sources(config: Config | OfflineConfig) -> Iterator[DatasetConfig]:
-    return filter(None, (config.dataset, eval_source(config)))
 
 
 def _checked_rows(config: OfflineConfig) -> int | None:

@@ -1,6 +1,7 @@
 """Saves and restores a run. The trainer's ranks write and check the tensors, and the controller all the rest."""
 
 import asyncio
+import functools
 import shutil
 import time
 import traceback
@@ -23,8 +24,10 @@ from forge.errors import InputError, RunError
 from forge.observability import Reduce, Tracer, notice, record_metric
 from forge.rl.types import Group
 from forge.run.checkpoint_groups import dump_group, load_group
+from forge.run.evaluation import scores_checkpoint
 from forge.run.inputs import InputDigests
 from forge.training import checkpoint_format as disk
+from forge.training.best_checkpoint import best_step
 
 # Left free for metrics, episodes and logs: this, and a tenth of the checkpoint's size.
 _SPARE_BYTES = 4 << 20
@@ -57,6 +60,10 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def due(self, step: int) -> bool:
+        """The trainer may move on before a step is evaluated, so each one that may prove the best is due too."""
+        return self._is_scheduled(step) or bool(step and scores_checkpoint(step, self._config))
+
+    def _is_scheduled(self, step: int) -> bool:
         """By the step, or by the clock. That runs from the end of the last save, so a slow disk stalls no step."""
         settings = self._config.checkpoint
         is_writing = self._writing and not self._writing.done()
@@ -70,11 +77,13 @@ class Checkpoints:
         """
         if not await self._wanted(step):
             return
+        only_if_best = scores_checkpoint(step, self._config) and not self._is_scheduled(step)
+        work = functools.partial(self._if_best, self._saved_at) if only_if_best else self._in_background
         async with self._attempt(step):
             with Tracer("checkpoint_perf/copy"):
                 state = await self._prepare(step, groups)
                 await self._trainer.stage_checkpoint.call(step)
-            self._writing = asyncio.create_task(self._in_background(state, tuple(groups), logged))
+            self._writing = asyncio.create_task(work(state, tuple(groups), logged))
 
     async def save(self, step: int, groups: Sequence[Group]) -> bool:
         """With the trainer idle, save straight from its memory. Returns whether `step` now has a checkpoint."""
@@ -165,9 +174,32 @@ class Checkpoints:
     def _make_room(self, needed: int) -> None:
         """Remove early the checkpoints that this save would remove, if that lets it fit. The newest always stays."""
         keep, free = max(self._config.checkpoint.keep - 1, 1), shutil.disk_usage(self._root).free
-        old = [path for path in list(disk.steps_in(self._root).values())[keep:] if not path.is_symlink()]
-        if free < needed <= free + sum(file.stat().st_size for path in old for file in path.glob("*.distcp")):
-            disk.prune(self._root, keep)
+        if free >= needed:
+            return
+        old = [path for path in disk.surplus(self._root, keep, self._best()).values() if not path.is_symlink()]
+        if needed <= free + sum(file.stat().st_size for path in old for file in path.glob("*.distcp")):
+            self._prune(keep)
+
+    def _best(self, *unsaved: int) -> int | None:
+        metric = self._config.checkpoint.best
+        return best_step(self._root.parent, metric, {*disk.steps_in(self._root), *unsaved}) if metric else None
+
+    def _prune(self, keep: int) -> None:
+        disk.prune(self._root, keep, self._best())
+
+    async def _if_best(
+        self, saved_at: float, state: disk.State, groups: Sequence[Group], logged: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Hold the copy until its step is evaluated, and write it only if it beats the checkpoints on the disk."""
+        is_best = False
+        with suppress(ReplicaFailure):
+            async with self._attempt(state.step):
+                await logged()
+                if not (is_best := await _in_thread(self._best, state.step) == state.step):
+                    await self._trainer.drop_checkpoint.call()
+        self._saved_at = saved_at  # Or frequent evaluations would put off the save by the clock for ever.
+        if is_best:
+            await self._in_background(state, groups, logged)
 
     async def _in_background(
         self, state: disk.State, groups: Sequence[Group], logged: Callable[[], Awaitable[None]]
@@ -200,7 +232,7 @@ class Checkpoints:
         await _in_thread(commit)
         record_metric("checkpoint/count_saved", 1, Reduce.SUM)
         try:
-            await _in_thread(disk.prune, self._root, self._config.checkpoint.keep)
+            await _in_thread(self._prune, self._config.checkpoint.keep)
         except OSError as error:
             self._warn(f"an old checkpoint cannot be removed: {error}")
 

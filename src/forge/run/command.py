@@ -32,7 +32,7 @@ from forge.run.preflight import Plan, preflight
 from forge.run.run import Run
 from forge.run.supervisor import Stopped, Supervisor, first_cause
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -154,27 +154,31 @@ def _stop_on_signals(stop: Callable[[], None], console: Console) -> list[signal.
         elif number == signal.SIGINT and task and not task.cancelling():
             task.cancel()
 
-    for number in _SIGNALS:
+    for number in SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     return received
 
 
 def _explain(error: BaseException, folder: RunFolder) -> tuple[int, str]:
-    """The exit status and the message for the first cause of a failure."""
     error = first_cause(error)
-    cause = error.exception if isinstance(error, ActorError) else error
     if folder.is_lost:  # Whatever failed first is only the sign of it.
         return 1, f"error: output_dir={folder.first_name} was deleted, or moved where the run cannot follow it"
-    if isinstance(cause, InputError):
-        return 2, with_folder_names(f"error: {cause}")
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         text = f"{error.filename or folder.path} cannot be written: {error.strerror}; make room, and resume the run"
         return 1, with_folder_names(f"error: {text}")
+    return explain(error, folder.logs)
+
+
+def explain(error: BaseException, logs: Path) -> tuple[int, str]:
+    """The exit status and the message for the first cause of a failure."""
+    cause = error.exception if isinstance(error, ActorError) else error
+    if isinstance(cause, InputError):
+        return 2, with_folder_names(f"error: {cause}")
     if isinstance(cause, RunError):
         text = str(cause)
     elif isinstance(error, ActorError):
         text = str(error).rstrip()
     else:
         text = "".join(traceback.format_exception(error)).rstrip()
-    return 1, with_folder_names(f"error: {text}\nEach process's output is in {folder.logs}")
+    return 1, with_folder_names(f"error: {text}\nEach process's output is in {logs}")

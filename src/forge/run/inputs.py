@@ -39,7 +39,9 @@ def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: Model
         if template := config.chat_template:
             named[template] = str(expanded(template).resolve())
             files[named[template]] = Path(named[template]).read_bytes()
-        data = DataVersion.of(config.dataset.path, data_files(config.dataset), config.dataset.streaming)
+        data = DataVersion()
+        if config.trains:
+            data = DataVersion.of(config.dataset.path, data_files(config.dataset), config.dataset.streaming)
         small = ModelFiles.of(model.folder, model.tokenizer_folder, not template) if model else ModelFiles()
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None

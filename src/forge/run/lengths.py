@@ -37,7 +37,7 @@ def settle_lengths(asked: SameConfig, settings: Settings, tokenizer_folder: str 
     check_positions(changed(config, shortest), settings)
     room = context - given(config.max_res_tokens, min(ANSWER_TOKENS, context // 2))
     found = Measured(0, 0, reasons=False)
-    if tokenizer_folder and (config.eval.path or AUTO in (config.max_req_tokens, config.max_res_tokens)):
+    if tokenizer_folder and (config.eval.names or AUTO in (config.max_req_tokens, config.max_res_tokens)):
         found = measure(config, tokenizer_folder, context)
 
     prompt, response, reasons = config.max_req_tokens, config.max_res_tokens, {}

@@ -11,13 +11,14 @@ from forge.config.schema import Config, TrainingConfig
 from forge.controller import Provisioner
 from forge.controller.restarts import FaultEvent
 from forge.controller.sidecar import ProcessInfo
+from forge.errors import InputError, suggest
 from forge.observability import Reduce, Tracer, metrics, record_metric
 from forge.observability.console import Console
-from forge.observability.sinks import Sink
+from forge.observability.sinks import Sink, enabled_sinks
 from forge.observability.tracer import SpanLog
 from forge.rl.types import Batch
 from forge.rl.zero_variance import truncation_advice
-from forge.run.evaluation import HeldOutAnswers, HeldOutLoss
+from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, scores_checkpoint
 from forge.run.folder import RunFolder
 
 # Rounding in bfloat16 gives about 1e-3. A wrong weight has stopped the run before this, in its parity check.
@@ -40,7 +41,7 @@ class RunLogger:
         self.progressed = time.monotonic()
         self.unwritten: dict[int, Batch] = {}
         """The batches that have gone to the trainer and have no row yet."""
-        self._evaluations: dict[int, Any] = {}  # The first and the latest.
+        self._evaluations: dict[int, Sequence[Any]] = {}  # The first and the latest, each of some sets.
         self._config = config
         self._folder = folder
         self._console = console
@@ -77,12 +78,12 @@ class RunLogger:
         self._folder.write_fault(self.step + 1, event)
         self.write_status()
 
-    def note_evaluation(self, step: int, evaluation: HeldOutAnswers | HeldOutLoss) -> None:
-        self._evaluations = {when: first for when, first in self._evaluations.items() if when == 0} | {step: evaluation}
-        if evaluation.groups:
-            self._folder.write_episodes("eval", step, evaluation.groups)
-        if step == 0:
-            self._console.say(f"before training: {evaluation.describe()}")
+    def note_evaluation(self, step: int, sets: Sequence[HeldOutAnswers | HeldOutLoss]) -> None:
+        self._evaluations = {when: first for when, first in self._evaluations.items() if when == 0} | {step: sets}
+        if groups := [group for one in sets for group in one.groups]:
+            self._folder.write_episodes("eval", step, groups)
+        for one in sets if step == 0 else ():
+            self._console.say(f"before training: {one.describe()}")
 
     async def write(self, batch: Batch) -> dict[str, float]:
         """Returns the step's row."""
@@ -98,6 +99,7 @@ class RunLogger:
             records.merge(part)
         self.show(records)
         results = records.results()
+        self._check_best(step, results)
         for sink in self._sinks:
             sink.write(step, results)
         self.step, self.progressed = step, time.monotonic()
@@ -105,10 +107,24 @@ class RunLogger:
         self._changes.notify()
         if step:
             self._console.step(step, results)
+            for one in (
+                self._evaluations.get(step, ()) if "console" in enabled_sinks(self._config.metric_logging) else ()
+            ):
+                if one.name:  # The step's line has the figure of `eval.path`.
+                    self._console.say(f"  {one.describe()}")
         if config := self._config.online:
             self._warn_of_sampling(config, batch, results)
         self.unwritten.pop(step, None)
         return results
+
+    def _check_best(self, step: int, results: dict[str, float]) -> None:
+        """Only an evaluation shows which metrics the user's rewards and objective record."""
+        if scores_checkpoint(step, self._config) and (best := str(self._config.checkpoint.best)) not in results:
+            recorded = [key for key in results if key.startswith("eval/") and "_perf/" not in key]
+            text = f"checkpoint.best={best} is not among the metrics of evaluation; {suggest(best, recorded)}"
+            if not step:
+                raise InputError(text)
+            self._console.warn(text)
 
     def _warn_of_sampling(self, config: Config, batch: Batch, results: dict[str, float]) -> None:
         if config.rewards and (advice := truncation_advice(batch, config)):
@@ -129,8 +145,9 @@ class RunLogger:
             self._console.warn(text)
 
     def summarise(self) -> None:
-        if last := self._evaluations.get(self.step):
-            self._console.say("\n".join(["", *last.summary(self._evaluations.get(0))]))
+        before = {one.name: one for one in self._evaluations.get(0, ())}
+        for one in self._evaluations.get(self.step, ()):
+            self._console.say("\n".join(["", *one.summary(before.get(one.name))]))
         self._console.say(f"Model saved to {self._folder.models.path.resolve()}", "bold")
 
 

@@ -22,6 +22,7 @@ from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
 from forge.config.user_code import check_function, load_callable
 from forge.data.prompts import in_a_worker
+from forge.data.rows import data_sources
 from forge.data.tokenizer import read_chat_template, require_same_vocabulary
 from forge.errors import InputError
 from forge.observability import notice
@@ -35,6 +36,7 @@ from forge.rl.datasets import Dataset
 from forge.run import resume
 from forge.run.algorithm import Algorithm
 from forge.run.capacity import check_asked_gpus, fit
+from forge.run.evaluation import check_evaluation
 from forge.run.lengths import SettledLengths, settle_lengths
 
 _ASSUMED_GPUS = 72
@@ -77,10 +79,11 @@ class Plan:
 
 def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
     env.exported()
-    config, reasons = resume.with_started_values(config)
+    config, reasons = resume.with_started_values(config) if config.trains else (config, {})
     enabled_sinks(config.metric_logging)
     for gate in config.gates:
         parse_gate(str(gate))
+    check_evaluation(config)
     if config.online:
         _check_code(config.online)
     placement = place(config, Host.here(), _assumed_meshes(config))
@@ -88,13 +91,16 @@ def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
     if config.chat_template:
         read_chat_template(config.chat_template)
     model, lengths = _find_model(config, placement.dtype)
-    others = {role: _find_other(one.model, model) for role, one in config.frozen_models().items() if one.model}
+    frozen = config.frozen_models() if config.trains else {}
+    others = {role: _find_other(one.model, model) for role, one in frozen.items() if one.model}
     config, reasons = lengths.config, reasons | lengths.reasons
     if config.online:
         configured_rewards(config.online)
     if config.epochs:
         config, reasons["steps"] = _settle_steps(config, algorithm.dataset, model)
     plan = _placed(Plan(algorithm, config, config, model, placement, reasons, other_models=others), placement)
+    if not config.trains:
+        return plan
     if config.provisioner.launcher == "local":
         fit(config, model.folder, placement, model.max_tokens)
     else:  # What the roles would find, but only after the wait in a queue. It costs the controller transformers.
@@ -130,6 +136,8 @@ def _settle_steps(config: Any, dataset: type[Dataset], model: ModelSpec) -> tupl
 def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
     placement = place(plan.asked, own_host, meshes)
     placed = _placed(plan, placement)
+    if not plan.config.trains:
+        return placed
     if tuning := fit(plan.asked, plan.model.folder, placement, plan.model.max_tokens):
         placed = replace(placed, config=tuning.config, assignment=tuning.assignment, trainer_bytes=tuning.trainer_bytes)
     if plan.config.online and plan.config.policy.engine_args and placed.placement.engine.name != "vllm":
@@ -154,7 +162,7 @@ def _placed(plan: Plan, placement: Assignment) -> Plan:
 def shared_paths(plan: Plan) -> list[Path]:
     """The inputs that every host must see as the controller does."""
     config = plan.config
-    named = [config.dataset.path, config.eval.path, config.chat_template]
+    named = [*(source.path for source in data_sources(config)), config.chat_template]
     named += [name.rpartition(":")[0] for name in config.user_code()]
     files = [expanded(name).absolute() for name in named if name]
     folders = {plan.model.folder, plan.model.tokenizer_folder, *plan.other_models.values()}
@@ -197,7 +205,8 @@ def _find_other(name: str, model: ModelSpec) -> str:
 
 def _find_model(config: TrainingConfig, dtype: str) -> tuple[ModelSpec, SettledLengths[Any]]:
     folder, settings = _find_weights(config.model, with_weights=config.init == "pretrained")
-    check_layout(config, settings)
+    if config.trains:
+        check_layout(config, settings)
     tokenizer = find_tokenizer(config.tokenizer or config.model)
     lengths, seed = settle_lengths(config, settings, tokenizer), config.seed if config.init == "random" else None
     spec = ModelSpec(folder, tokenizer, dtype, lengths.max_tokens, seed, fixed_rope=bool(config.online))

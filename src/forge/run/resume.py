@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -105,7 +105,17 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
         notice(f"steps has changed, so the learning rate now follows a decay over {config.steps} steps")
     if checkpoint and (rate := earlier["trainer"]["optimizer"]["lr"]) != config.trainer.optimizer.lr:
         notice(f"the run goes on with trainer.optimizer.lr={config.trainer.optimizer.lr:g}, in place of {rate}")
+    keeps_best = config.checkpoint.best and earlier.get("checkpoint", {}).get("best")
+    if checkpoint and keeps_best and _scoring(earlier["eval"]) != _scoring(asdict(config.eval)):
+        notice("eval has changed, and checkpoint.best compares new scores with those from before the change")
     return ended_at == config.steps
+
+
+def _scoring(settings: Any) -> Any:
+    """The `eval` section without the keys that cannot change a score."""
+    if not isinstance(settings, dict):
+        return _resolved(settings)
+    return {key: _scoring(value) for key, value in settings.items() if key != "every"}
 
 
 def _is_another_algorithms(earlier: dict[str, Any], config: TrainingConfig) -> bool:

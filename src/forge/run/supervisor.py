@@ -17,7 +17,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from monarch.actor import ActorError
 
@@ -45,6 +45,8 @@ from forge.run.run import Run
 from forge.run.scaling import Requests, Scaler
 from forge.run.time_limit import TimeLimit
 from forge.run.weight_sync import WeightSync
+
+T = TypeVar("T")
 
 _LOOK_EVERY_S = 0.1
 # The share of `stall_timeout_s` after which the watchdog first speaks.
@@ -143,20 +145,16 @@ class Supervisor:
 
     async def _watch(self, work: Awaitable[None], watchdog: Watchdog | None) -> None:
         """Await `work`, unless the provisioner gives up on a replica, the watchdog fires or the run may stop."""
-        task, failure = asyncio.ensure_future(work), asyncio.ensure_future(self._provisioner.failure())
-        try:
-            while not task.done() and not failure.done():
-                if self._batches.closed and self._may_stop():
-                    raise Stopped
-                if watchdog:
-                    watchdog.check()
-                if self._folder.is_lost:
-                    raise RunError("the run's folder is gone")
-                await asyncio.wait([task, failure], timeout=_LOOK_EVERY_S, return_when=asyncio.FIRST_COMPLETED)
-            if not task.done() or task.exception():
-                raise await self._provisioner.find_failure() or first_cause(task.exception())
-        finally:
-            await _cancel(task, failure)
+
+        def look() -> None:
+            if self._batches.closed and self._may_stop():
+                raise Stopped
+            if watchdog:
+                watchdog.check()
+            if self._folder.is_lost:
+                raise RunError("the run's folder is gone")
+
+        await watch(work, self._provisioner, look)
 
     def _may_stop(self) -> bool:
         if self._activity == "training":
@@ -168,14 +166,7 @@ class Supervisor:
         self._console.doing(activity)
 
     async def _get_hosts(self) -> None:
-        cluster = self._provisioner.cluster
-        meshes = await cluster.acquire(mesh_sizes(self.plan.config), shared_paths(self.plan))
-        for name, hosts in () if cluster.is_local else meshes.items():
-            self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
-        self.plan = on_hosts(self.plan, cluster.own_host, meshes)
-        self._provisioner.reserve(
-            allocation for role in self.plan.assignment.roles.values() for allocation in role.all_allocations
-        )
+        self.plan = await get_hosts(self.plan, self._provisioner, self._console)
         self.logger.progressed = time.monotonic()
 
     async def _start(self, scaler: Requests) -> None:
@@ -351,6 +342,31 @@ class Supervisor:
     def _how_to_go_on(self, folder: Path) -> str:
         moved = folder.resolve() != self._folder.first_name.resolve()
         return f"the same command{f' with output_dir={folder.resolve()}' * moved} goes on from it"
+
+
+async def get_hosts(plan: Plan, provisioner: Provisioner, console: Console) -> Plan:
+    """Wait for the launcher's hosts, and return the plan on them."""
+    cluster = provisioner.cluster
+    meshes = await cluster.acquire(mesh_sizes(plan.config), shared_paths(plan))
+    for name, hosts in () if cluster.is_local else meshes.items():
+        console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
+    plan = on_hosts(plan, cluster.own_host, meshes)
+    provisioner.reserve(allocation for role in plan.assignment.roles.values() for allocation in role.all_allocations)
+    return plan
+
+
+async def watch(work: Awaitable[T], provisioner: Provisioner, look: Callable[[], None] = lambda: None) -> T:
+    """Await `work`, unless the provisioner gives up on a replica or `look`, which is called often, raises."""
+    task, failure = asyncio.ensure_future(work), asyncio.ensure_future(provisioner.failure())
+    try:
+        while not task.done() and not failure.done():
+            look()
+            await asyncio.wait([task, failure], timeout=_LOOK_EVERY_S, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done() or task.exception():
+            raise await provisioner.find_failure() or first_cause(task.exception())
+        return task.result()
+    finally:
+        await _cancel(task, failure)
 
 
 def first_cause(error: Any) -> BaseException:

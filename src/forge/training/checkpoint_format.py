@@ -161,8 +161,13 @@ def commit(partial: Path, step: int) -> None:
     sync(partial.parent.parent)
 
 
-def prune(root: Path, keep: int) -> None:
-    for step, path in list(steps_in(root).items())[keep:]:
+def surplus(root: Path, keep: int, best: int | None = None) -> dict[int, Path]:
+    """The checkpoints that are neither among the `keep` newest nor that of the step `best`."""
+    return {step: path for step, path in list(steps_in(root).items())[keep:] if step != best}
+
+
+def prune(root: Path, keep: int, best: int | None = None) -> None:
+    for step, path in surplus(root, keep, best).items():
         _keep_foreign_files(path)
         # Half removed under its own name, it would look damaged.
         path.rename(partial_path(root, step))
