@@ -76,6 +76,20 @@ def test_a_plan_has_hosts_mesh_memory_checkpoint_sync_and_script(plan, capsys):
         assert expected in text
 
 
+def test_reward_models_take_a_gpu_and_count_in_its_memory(plan, tmp_path):
+    (tmp_path / "critic").mkdir()
+    settings = MODELS["Qwen3-8B"] | {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "score"}}
+    (tmp_path / "critic/config.json").write_text(json.dumps(settings))
+    one, two = "rewards=[{model: critic}]", "rewards=[{model: critic}, {model: critic, name: twin}]"
+    _, found, _ = plan("Qwen3-0.6B", H100, one)
+    (device,), weights = found["devices"], 2 * (8_190_735_360 - 151_936 * 4096 + 4096)  # It has no LM head.
+    assert found["roles"]["reward_model"]["memory"]["weights"] == weights and "reward_model" in device["tenants"]
+    status, _, error = plan("Qwen3-0.6B", "--gpu=l4-24gb", two)
+    assert status == 2 and f"reward_model: weights {2 * weights / GIB:.1f} GiB" in error
+    _, found, _ = plan("Qwen3-0.6B", H100, one, "--gpus-per-host=4", "services.reward_model.num_replicas=2")
+    assert [own[0]["gpus"] for own in found["roles"]["reward_model"]["replicas"]] == [["2"], ["3"]]
+
+
 def test_roles_on_one_gpu_add_up_and_lora_needs_no_reference_and_sends_its_adapter(plan):
     _, full, _ = plan("Qwen3-0.6B", H100, "loss.beta=0.1")
     (device,) = full["devices"]

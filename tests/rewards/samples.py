@@ -107,3 +107,29 @@ def trl_misbehaves(completions, **kwargs):
 
 def parts(response, reasoning_text, answer_text):
     return response, reasoning_text, answer_text
+
+
+def with_metrics(response):
+    import numpy as np
+
+    details = {"pred": np.str_("18"), "steps": [1, 2], "vector": np.ones(2), "gap": float("nan"), "none": None}
+    found = {"acc": np.bool_(response == "1")} | details
+    return found if response == "no score" else found | {"score": as_number(response)}
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, **kwargs):
+    return data_source, solution_str, ground_truth, extra_info, kwargs
+
+
+def verl_by_data_set(model_output, ground_truth, score=1.0):
+    return score * (model_output == ground_truth), "details"
+
+
+def verl_batched(data_sources, solution_strs, ground_truths, extra_infos):
+    rows = zip(data_sources, solution_strs, ground_truths, extra_infos, strict=True)
+    return [{"score": (text == truth) * info["level"], "known": source == "s"} for source, text, truth, info in rows]
+
+
+def counts_words(data_source, solution_str, ground_truth, extra_info=None):
+    assert data_source.endswith("data.jsonl") and extra_info["prompt"]
+    return {"score": (words := len(solution_str.split())), "doubled": 2 * words, "pred": solution_str}

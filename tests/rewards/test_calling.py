@@ -1,7 +1,11 @@
 from dataclasses import replace
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
+from forge.config.schema import DatasetConfig
+from forge.data.rows import read_rows
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.rewards.functions import Problem, Response, RewardFunction, RewardSpec, TrainerState
@@ -67,3 +71,23 @@ def test_a_column_named_response_gets_a_warning_and_other_unused_names_none():
     assert metrics.drain().notices == [
         "the reward length gets the model's response, and not the data's column response"
     ]
+
+
+def test_compute_score_gets_what_verl_passes_from_its_own_layout(tmp_path):
+    record = {"data_source": "s", "prompt": CHAT, "ability": "math", "extra_info": {"index": 7}}
+    record["reward_model"] = {"style": "rule", "ground_truth": "So #### 18"}
+    parquet.write_table(pyarrow.Table.from_pylist([record]), path := tmp_path / "train.parquet")
+    (row,) = read_rows(dataset := DatasetConfig(str(path)))
+    (function := sample("compute_score", strict=True)).check([*row.columns], has_target=True)
+    problem = Problem(row.prompt, row.target, row.columns).within(dataset)
+    for response, turns in zip(RESPONSES, (2, 4), strict=True):
+        extra_info = {"index": 7, "num_turns": turns, "rollout_reward_scores": {}}
+        assert function(problem, [response]) == ("s", response.text, "So #### 18", extra_info, {"strict": True})
+
+
+def test_on_plain_data_compute_score_gets_the_path_or_an_option_and_the_row():
+    problem = Problem("p", "t", {"level": 3}).within(DatasetConfig("openai/gsm8k"))
+    for options, source in (({}, "openai/gsm8k"), ({"data_source": "math"}, "math")):
+        (function := sample("compute_score", **options)).check(["level"], has_target=True)
+        extra_info = {"level": 3, "num_turns": 2, "rollout_reward_scores": {}}
+        assert function(problem, RESPONSES[:1]) == (source, "x", "t", extra_info, {})

@@ -145,6 +145,9 @@ def test_a_reward_with_a_target_that_the_data_lacks_gets_a_warning():
         ([{"fn": "exact_match", "on_failure": float("nan")}], "must be skip or a number"),
         ([{"weight": 1}], "must name a reward"),
         ([3], "must be a name"),
+        ([{"fn": "judge", "model": "big"}], "has both fn and model"),
+        ([{"model": None}], "model must name a reward"),
+        ([{"model": "a/critic"}, {"model": "b/critic/"}], "critic is taken; write .model: b/critic/, name"),
         (["math"], "needs a target"),
         (["environment"], "needs a class in environment.fn"),
         ([{"fn": "thinking", "options": ["tag"]}], "options=.* must be .parameter: value"),
@@ -231,3 +234,16 @@ def test_a_quick_reward_that_then_spins_or_crashes_costs_only_those_episodes():
     assert (scores[3], scores[7]) == ([1, 0, -1, 1], [0, 1, -1, 0, 1])
     results = metrics.drain().results()
     assert [results[f"{KEY}/{key}"] for key in ("count_errors", "count_timeouts")] == [1, 1]
+
+
+def test_a_dict_gives_its_score_and_its_other_numbers_are_metrics():
+    entry = {"fn": f"{SAMPLES}:with_metrics", "name": "mine", "on_failure": -1}
+    assert grade([entry], ["1", "3", "None", "0", "nan", "no score"]) == [[1, 3, None, 0, -1, -1]]
+    results = metrics.drain().results()
+    assert {key: value for key, value in results.items() if "/mine/" in key} == {f"{KEY}/mine/acc": 0.25}
+
+
+def test_verl_s_graders_of_one_data_set_and_of_a_batch_run_and_no_column_sets_their_options():
+    columns = {"score": 100, "data_source": "s", "extra_info": {"level": 10}}
+    assert grade([f"{SAMPLES}:verl_by_data_set", f"{SAMPLES}:verl_batched"], ["t", "u"], **columns) == [[11, 0]]
+    assert metrics.drain().results()[f"{KEY}/verl_batched/known"] == 1

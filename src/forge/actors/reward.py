@@ -1,7 +1,7 @@
 """The roles that run the user's code in worker processes: rewards, and tools and environments."""
 
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from forge.errors import InputError
 from forge.observability.metrics import Records, metric_scope
 from forge.rewards.functions import Problem, Response, TrainerState, configured_rewards
 from forge.rewards.grader import Grader, Score, Verdict
-from forge.rewards.pool import RewardPool
+from forge.rewards.pool import Outcome, RewardPool
 from forge.rl.types import Episode, Group
 from forge.rollouts.responder import Dialogue, Responder
 
@@ -30,12 +30,14 @@ class Answers:
     problem: Problem
     prompt_ids: tuple[int, ...]
     responses: list[Response]
+    model_outcomes: dict[str, list[Outcome]] = field(default_factory=dict)
+    """What each reward model made of the responses, by the reward's name."""
 
     @classmethod
     def of(cls, group: Group, steps: int) -> "Answers":
         prompt, row = group.prompt, group.prompt.row
         state = TrainerState(prompt.slot.step - (0 if prompt.held_out else 1), steps)  # Evaluation follows its step.
-        problem = Problem(row.prompt, row.target, row.columns, trainer_state=state)
+        problem = Problem(row.prompt, row.target, row.columns, trainer_state=state, system=row.system)
         return cls(problem, prompt.token_ids, [*map(_response, group.episodes)])
 
 
@@ -56,10 +58,11 @@ class RewardActor(ForgeActor):
 
     def __init__(self, config: Config, workers: int, tokenizer_folder: str | None = None) -> None:
         """The tokenizer is for rewards that name `prompt_text`."""
-        specs = configured_rewards(config)
-        groups = config.steps * config.prompts_per_step // config.services.reward_actor.num_replicas
-        self._pool = RewardPool(specs, workers, config.reward_timeout_s)
-        self._grader = Grader(specs, self._pool, max(groups, 1))
+        specs, replicas = configured_rewards(config), config.services.reward_actor.num_replicas
+        groups = config.steps * config.prompts_per_step // replicas
+        functions = [spec for spec in specs if spec.is_function]
+        self._pool = RewardPool(functions, workers if functions else 1, config.reward_timeout_s)
+        self._grader = Grader(specs, self._pool, max(groups, 1), replicas)
         self._config = config
         self._tokenizer_folder = tokenizer_folder
         self._tokenizer: Any = None
@@ -73,6 +76,7 @@ class RewardActor(ForgeActor):
 
     async def teardown(self) -> None:
         await self._pool.close()
+        await self._grader.close()
 
     @concurrent_endpoint
     async def score(self, answers: Answers) -> tuple[list[Score], Records]:
@@ -100,7 +104,7 @@ class RewardActor(ForgeActor):
         if self._tokenizer is not None:
             text = self._tokenizer.decode(list(answers.prompt_ids), skip_special_tokens=False)
             problem = replace(problem, prompt_text=text)
-        return await self._grader.verdicts(problem, answers.responses)
+        return await self._grader.verdicts(problem, answers.responses, answers.model_outcomes)
 
 
 def _decoder(folder: str) -> Any:

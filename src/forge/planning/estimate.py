@@ -12,8 +12,10 @@ from forge.planning.advice import Changes, describe
 from forge.planning.memory import GIB, Compute, Memory, reference_memory, trainer_memory
 from forge.planning.mesh import ParallelDims
 from forge.planning.placement import Assignment, Placement
+from forge.planning.reward_models import reward_model_memory
 from forge.planning.serving import MERGED, CacheNeeds, Sync, cache_needs, plan_sync, policy_memory
 from forge.planning.shape import Shape, read_shape
+from forge.rewards.reward_model import model_rewards
 from forge.weights.manifest import LIVE_SNAPSHOTS
 
 # Assumed, not measured: a CUDA context with its kernels, NCCL's buffers, and what torch's allocator holds unused.
@@ -139,6 +141,10 @@ class Footprint:
             role: _shape_of(one.model) if one.model else shape for role, one in config.frozen_models().items()
         }
         self._ranks = {role: config.roles()[role].ranks for role in ("trainer", *self._frozen)}
+        self._reward_models = None
+        if specs := model_rewards(config):
+            compute = self._compute("reward_model")
+            self._reward_models = Role(reward_model_memory(specs, compute, max_tokens), ParallelDims(1), compute.on_gpu)
         self._sync = None
         if config.online and isinstance(assignment, Placement):
             self._sync = plan_sync(config.online, shape, self._compute("policy"), assignment.engine, assignment.channel)
@@ -167,6 +173,8 @@ class Footprint:
             roles["policy"] = Role(memory, ParallelDims(engine.tensor_parallel), serving.on_gpu, fills)
         for role, own in self._frozen.items():
             roles[role] = sharded(role, reference_memory(config, own, self._compute(role), self._ranks[role]))
+        if self._reward_models:
+            roles["reward_model"] = self._reward_models
         return Estimate(roles, self._devices, self._sync)
 
     def _compute(self, name: str) -> Compute:
@@ -182,6 +190,7 @@ class Footprint:
         if isinstance(assignment, Placement):
             procs["policy"] = assignment.engine.tensor_parallel
         procs |= {role: config.roles()[role].procs for role in self._frozen}
+        procs |= {"reward_model": 1} if self._reward_models else {}
         tenants: dict[tuple[Host, Gpu | None], Counter[str]] = defaultdict(Counter)
         for name, count in procs.items():
             for allocation in assignment.roles[name].all_allocations:

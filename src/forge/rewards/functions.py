@@ -1,17 +1,21 @@
-"""Loads the config's `rewards` and calls them: a response at a time, or a group as TRL's `GRPOTrainer` does."""
+"""Loads the config's `rewards` and calls its functions: in Forge's way, or as TRL's `GRPOTrainer` or verl does."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any, Literal
 
-from forge.config.schema import Config
+from forge.config.schema import Config, DatasetConfig
 from forge.config.user_code import load_callable
 from forge.errors import InputError, suggest
 from forge.observability import notice, record_metric
+from forge.rewards import verl
 from forge.rewards.builtin import BUILT_IN
+from forge.rewards.options import is_number
+
+JUDGE = "judge"
 
 _STANDARD = ("prompt", "response", "target")
 _ON_REQUEST = (
@@ -30,7 +34,7 @@ _COLUMNS_THAT_TRL_DROPS = ("prompt", "completion", "completion_ids")
 @dataclass(frozen=True)
 class RewardSpec:
     fn: str
-    """A built-in name, `file.py:function` or `module:function`."""
+    """A built-in name, `file.py:function` or `module:function`. It is empty for a reward model."""
     name: str
     """The reward's name in metrics and messages."""
     weight: float = 1.0
@@ -38,6 +42,13 @@ class RewardSpec:
     """Keyword arguments for every call."""
     on_failure: float | Literal["skip"] | None = None
     """A failed reward's value, before the weight. `skip` leaves the episode out, and None is the group's worst."""
+    model: str | None = None
+    """A reward model's name or folder."""
+
+    @property
+    def is_function(self) -> bool:
+        """Whether it is a `RewardFunction`, which the judge and reward models are not."""
+        return self.fn != JUDGE and not self.model
 
 
 def configured_rewards(config: Config) -> list[RewardSpec]:
@@ -58,28 +69,27 @@ def parse_rewards(entries: Sequence[Any]) -> list[RewardSpec]:
         if not isinstance(entry, dict):
             raise InputError(f"{where}={entry!r} must be a name, or {{fn: name, weight: number}}")
         for key in entry:
-            if key not in (keys := ("fn", "name", "weight", "options", "on_failure")):
+            if key not in (keys := ("fn", "model", "name", "weight", "options", "on_failure")):
                 raise InputError(f"unknown key {where}.{key}; {suggest(str(key), keys)}")
-        fn, weight = entry.get("fn"), entry.get("weight", 1.0)
-        if not isinstance(fn, str):
-            raise InputError(f"{where}.fn must name a reward")
-        if not _is_number(weight):
+        if "fn" in entry and "model" in entry:
+            raise InputError(f"{where} has both fn and model; a judge's model goes in its options")
+        kind, weight = "model" if "model" in entry else "fn", entry.get("weight", 1.0)
+        if not isinstance(source := entry.get(kind), str) or not source:
+            raise InputError(f"{where}.{kind} must name a reward")
+        fn, model = ("", source) if kind == "model" else (source, None)
+        if not is_number(weight):
             raise InputError(f"{where}.weight={weight!r} must be a number")
         options = entry.get("options", {})
         if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
             raise InputError(f"{where}.options={options!r} must be {{parameter: value}}")
         on_failure = entry.get("on_failure")
-        if on_failure not in (None, "skip") and not _is_number(on_failure):
+        if on_failure not in (None, "skip") and not is_number(on_failure):
             raise InputError(f"{where}.on_failure={on_failure!r} must be skip or a number")
-        name = str(entry.get("name") or fn.rpartition(":")[2])
+        name = str(entry.get("name") or (PurePath(model).name or "model" if model else fn.rpartition(":")[2]))
         if name == "total" or any(spec.name == name for spec in specs):
-            raise InputError(f"{where}: the name {name} is taken; write {{fn: {fn}, name: another}}")
-        specs.append(RewardSpec(fn, name, float(weight), options, on_failure))
+            raise InputError(f"{where}: the name {name} is taken; write {{{kind}: {source}, name: another}}")
+        specs.append(RewardSpec(fn, name, float(weight), options, on_failure, model))
     return specs
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
 
 
 def _with_lengths(spec: RewardSpec, max_res_tokens: int) -> RewardSpec:
@@ -98,7 +108,7 @@ def load_reward(fn: str) -> Callable[..., Any]:
     if ":" in fn:
         return load_callable(fn, "the reward")
     if fn not in BUILT_IN:
-        raise InputError(f"unknown reward {fn}; {suggest(fn, BUILT_IN)} (your own is file.py:function)")
+        raise InputError(f"unknown reward {fn}; {suggest(fn, [*BUILT_IN, JUDGE])} (your own is file.py:function)")
     return BUILT_IN[fn]
 
 
@@ -121,6 +131,14 @@ class Problem:
     prompt_text: str = ""
     """The prompt after the chat template. It is decoded only if a reward names it."""
     trainer_state: TrainerState = TrainerState()
+    system: str | None = None
+    """The system prompt, which goes before a prompt that has none."""
+    data_source: str = ""
+    """What verl's functions get where the row has no such column."""
+
+    def within(self, dataset: DatasetConfig) -> "Problem":
+        """With the data set's system prompt and path, unless it has its own."""
+        return replace(self, system=self.system or dataset.system_prompt, data_source=self.data_source or dataset.path)
 
 
 @dataclass(frozen=True)
@@ -157,10 +175,14 @@ class RewardFunction:
         self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._parameters = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         # Some of TRL's own rewards name only `completion_ids`.
-        whole_group = "completions" in self._parameters or "completion_ids" in self._parameters
+        self._is_trl = "completions" in self._parameters or "completion_ids" in self._parameters
+        self.is_verl = not self._is_trl and verl.is_compute_score(self._parameters)
+        whole_group = self._is_trl or (self.is_verl and "solution_strs" in self._parameters)
         named = () if whole_group else self._parameters
         self.needs = Needs(whole_group, "prompt_text" in named, "environment_reward" in named)
-        self._given = (*_TRL, "target") if whole_group else (*_STANDARD, *_ON_REQUEST)
+        self._given: tuple[str, ...] = (*_TRL, "target") if whole_group else (*_STANDARD, *_ON_REQUEST)
+        if self.is_verl:
+            self._given = verl.BATCH_ARGUMENTS if whole_group else (*verl.ARGUMENTS, *verl.OTHER_NAMES, *self._given)
 
     def takes(self, column: str) -> bool:
         """Whether it names the column. Every reward for TRL has `**kwargs`, whatever it reads."""
@@ -169,7 +191,7 @@ class RewardFunction:
     def check(self, columns: Sequence[str], has_target: bool) -> None:
         """Refuse a parameter that data with these columns cannot fill, or could fill in two ways."""
         fn = self.spec.fn
-        if self.needs.whole_group:
+        if self._is_trl:
             columns = [column for column in columns if column not in _COLUMNS_THAT_TRL_DROPS]
         self._check_options()
         if fn not in BUILT_IN:
@@ -181,7 +203,7 @@ class RewardFunction:
                     f"the reward {fn} has a parameter {name}, which is not a column of the data, one of its options, "
                     f"or one of {', '.join(self._given)}; {suggest(name, available)}"
                 )
-        if has_target or "target" not in self._parameters:
+        if has_target or not (self.is_verl or "target" in self._parameters):
             return
         if fn not in BUILT_IN:
             # Users' rewards often have the parameter only because the usual signature does.
@@ -190,13 +212,16 @@ class RewardFunction:
             raise InputError(f"the reward {fn} needs a target; name its column in dataset.target_key")
 
     def _check_options(self) -> None:
-        settable = self._parameters.keys() - self._given
+        given = set(self._given) - {"data_source"}
+        settable = self._parameters.keys() - given
         for name in self.spec.options:
-            if name in self._given or not (name in settable or self._takes_all):
+            if name in given or not (name in settable or self._takes_all):
                 raise InputError(f"the reward {self.spec.fn} has no option {name}; {suggest(name, settable)}")
 
     def _check_clashes(self, columns: Sequence[str]) -> None:
-        ours = _TRL if self.needs.whole_group else self._parameters.keys() & _ON_REQUEST
+        ours = _TRL if self._is_trl else self._parameters.keys() & _ON_REQUEST
+        if self.is_verl:
+            ours = self._parameters.keys() & {*_ON_REQUEST, "solution_str", *verl.OTHER_NAMES}
         for name in columns:
             if name in ours:
                 raise InputError(
@@ -210,12 +235,15 @@ class RewardFunction:
 
     def __call__(self, problem: Problem, responses: Sequence[Response]) -> Any:
         """Call with the values that it names. A column that this row lacks is its default, or None."""
-        if self.needs.whole_group:
-            values, missing = _trl_values(problem, responses), [None] * len(responses)
+        missing = [None] * len(responses) if self.needs.whole_group else None
+        if self.is_verl:
+            values = self._verl_values(problem, responses)
+        elif self._is_trl:
+            values = _trl_values(problem, responses)
             if "target" in self._parameters:
                 values.setdefault("target", [problem.target] * len(responses))
         else:
-            values, missing = self._plain_values(problem, *responses), None
+            values = self._plain_values(problem, *responses)
         values |= self.spec.options
         arguments = values if self._takes_all else {}
         positional = []
@@ -224,6 +252,18 @@ class RewardFunction:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 positional.append(arguments.pop(name))
         return self._function(*positional, **arguments)
+
+    def _verl_values(self, problem: Problem, responses: Sequence[Response]) -> dict[str, Any]:
+        """Its `**kwargs` get only what verl passes."""
+        if self.needs.whole_group:
+            columns = {name: [value] * len(responses) for name, value in self._required_columns(problem).items()}
+            return columns | verl.batch_arguments(problem, responses)
+        own = self._plain_values(problem, *responses) | dict.fromkeys(verl.OTHER_NAMES, responses[0].text)
+        return {name: own[name] for name in own.keys() & self._parameters} | verl.arguments(problem, *responses)
+
+    def _required_columns(self, problem: Problem) -> dict[str, Any]:
+        required = [name for name, parameter in self._parameters.items() if parameter.default is parameter.empty]
+        return {name: problem.columns[name] for name in required if name in problem.columns}
 
     def _plain_values(self, problem: Problem, response: Response) -> dict[str, Any]:
         on_request = {
@@ -236,11 +276,8 @@ class RewardFunction:
             "prompt_text": problem.prompt_text,
         }
         named = {name: value for name, value in on_request.items() if name in self._parameters}
-        columns = problem.columns
-        if self.spec.fn in BUILT_IN:
-            # A column that happens to share the name of a built-in's option must not set it.
-            required = [name for name, parameter in self._parameters.items() if parameter.default is parameter.empty]
-            columns = {name: columns[name] for name in required if name in columns}
+        # A column that happens to share the name of an option of a built-in or of verl's, as `score`, must not set it.
+        columns = self._required_columns(problem) if self.spec.fn in BUILT_IN or self.is_verl else problem.columns
         return columns | named | {"prompt": problem.prompt, "response": response.text, "target": problem.target}
 
 

@@ -1,12 +1,13 @@
 """Scores a group with every reward, gives failures a value, and watches for rewards that cannot teach."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from forge.errors import RunError
 from forge.observability import Reduce, notice, record_metric
-from forge.rewards.functions import Problem, Response, RewardSpec
+from forge.rewards.functions import JUDGE, Problem, Response, RewardSpec
+from forge.rewards.judge import Judge
 from forge.rewards.pool import Outcome, RewardPool
 
 _KEY = "reward/evaluate_response"
@@ -74,14 +75,28 @@ def _varies(values: Sequence[float | None]) -> bool:
 
 
 class Grader:
-    def __init__(self, specs: Sequence[RewardSpec], pool: RewardPool, run_groups: int) -> None:
-        """`run_groups` is how many training groups this grader will see in all."""
+    def __init__(self, specs: Sequence[RewardSpec], pool: RewardPool, run_groups: int, replicas: int = 1) -> None:
+        """The `pool` has those of the specs that are functions.
+
+        `run_groups` is how many training groups this grader will see in all, as one of the run's `replicas`.
+        """
         self._specs = specs
         self._pool = pool
+        self._in_pool = {spec.name: index for index, spec in enumerate(one for one in specs if one.is_function)}
+        self._judges = {spec.name: Judge(spec, replicas) for spec in specs if spec.fn == JUDGE}
         self._health = [_Health(spec, run_groups) for spec in specs]
 
-    async def verdicts(self, problem: Problem, responses: Sequence[Response]) -> list[Verdict]:
-        by_reward = await asyncio.gather(*(self._pool.score(i, problem, responses) for i in range(len(self._specs))))
+    async def close(self) -> None:
+        await asyncio.gather(*(judge.close() for judge in self._judges.values()))
+
+    async def verdicts(
+        self, problem: Problem, responses: Sequence[Response], model_outcomes: Mapping[str, list[Outcome]] | None = None
+    ) -> list[Verdict]:
+        """`model_outcomes` are those of each reward model, by the reward's name."""
+        calls = {name: self._pool.score(index, problem, responses) for name, index in self._in_pool.items()}
+        calls |= {name: judge.score(problem, responses) for name, judge in self._judges.items()}
+        by_name = dict(zip(calls, await asyncio.gather(*calls.values()), strict=True), **model_outcomes or {})
+        by_reward = [by_name[spec.name] for spec in self._specs]
         return [Verdict(tuple(own[i] for own in by_reward), one.environment_failed) for i, one in enumerate(responses)]
 
     def scores(self, verdicts: Sequence[Verdict], trained: bool) -> list[Score]:
@@ -92,7 +107,7 @@ class Grader:
         for index, spec in enumerate(self._specs):
             outcomes = [verdict.outcomes[index] for verdict in verdicts]
             failed = {i for i, outcome in enumerate(outcomes) if outcome.error}
-            if self._fails_with_environment(index):
+            if self._fails_with_environment(spec):
                 failed |= {i for i, verdict in enumerate(verdicts) if verdict.environment_failed}
             if spec.on_failure == "skip" and trained:
                 skipped |= failed
@@ -112,10 +127,10 @@ class Grader:
         failures = (one.environment_failed or any(outcome.error for outcome in one.outcomes) for one in verdicts)
         return [*map(Score, totals, parts, failures)]
 
-    def _fails_with_environment(self, index: int) -> bool:
+    def _fails_with_environment(self, spec: RewardSpec) -> bool:
         """Rewards that read the environment's do. If none does, all do, or else a crash would cost nothing."""
-        needs = self._pool.needs
-        return needs[index].environment_reward or not any(one.environment_reward for one in needs)
+        readers = [name for name, index in self._in_pool.items() if self._pool.needs[index].environment_reward]
+        return spec.name in readers or not readers
 
 
 def _failure_value(spec: RewardSpec, outcomes: Sequence[Outcome]) -> float:
@@ -137,6 +152,8 @@ def _record(name: str, outcomes: Sequence[Outcome], values: Sequence[float]) -> 
         record_metric(f"{_KEY}/sum_{name}_reward", sum(values), Reduce.SUM)
     for value in values:
         record_metric(f"{_KEY}/std_{name}_reward", value, Reduce.STD)
+    for metric, value in (pair for outcome in outcomes for pair in outcome.metrics):
+        record_metric(f"{_KEY}/{name}/{metric}", value)
 
 
 def _record_mean(key: str, values: Sequence[float]) -> None:

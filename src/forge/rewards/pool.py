@@ -4,6 +4,7 @@ import importlib
 import math
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ class Outcome:
     value: float | None = None
     error: str | None = None
     timed_out: bool = False
+    metrics: tuple[tuple[str, float], ...] = ()
+    """The numbers that the reward returned beside its score, each with its name."""
 
 
 class Scorer:
@@ -40,7 +43,8 @@ def _evaluate(function: RewardFunction, problem: Problem, responses: Sequence[Re
     try:
         result = awaited(function(problem, responses))
         if not function.needs.whole_group:
-            return [_outcome(result)]
+            # Some of verl's graders return a tuple, of which it takes the first.
+            return [_outcome(result[0] if function.is_verl and isinstance(result, tuple) else result)]
         if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
             error = f"it returned {result!r:.200}, and not a list with a reward for each completion"
         elif len(results := list(result)) != len(responses):
@@ -53,11 +57,22 @@ def _evaluate(function: RewardFunction, problem: Problem, responses: Sequence[Re
 
 
 def _outcome(result: Any) -> Outcome:
-    if result is None:
-        return Outcome()
-    if not hasattr(result, "__float__") or not math.isfinite(result):
-        return Outcome(error=f"it returned {result!r:.200}, which is not a finite number")
-    return Outcome(float(result))
+    score, metrics = result, []
+    if isinstance(result, Mapping):
+        if "score" not in result:
+            return Outcome(error=f"it returned {result!r:.200}, which has no score")
+        score = result["score"]
+        metrics = [(str(name), float(value)) for name, value in result.items() if name != "score" and _is_finite(value)]
+    if score is not None and not _is_finite(score):
+        return Outcome(error=f"it returned {score!r:.200}, which is not a finite number")
+    return Outcome(None if score is None else float(score), metrics=tuple(metrics))
+
+
+def _is_finite(value: Any) -> bool:
+    """Numbers of numpy and torch count, and text such as a `pred` of "18" does not."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return not isinstance(value, str | bytes) and math.isfinite(value)
+    return False
 
 
 class RewardPool:

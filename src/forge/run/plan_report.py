@@ -23,6 +23,7 @@ from forge.planning.mesh import check_layout
 from forge.planning.placement import Assignment, mesh_sizes
 from forge.planning.shape import Shape, read_shape
 from forge.planning.tuning import Tuner
+from forge.rewards.reward_model import find_reward_models
 from forge.run import resume
 from forge.run.capacity import assign_on, find_remedies
 from forge.run.lengths import SettledLengths, settle_lengths
@@ -44,6 +45,7 @@ def plan_report(
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
+    find_reward_models(config, with_weights=False)
     tuning = Tuner(config, shape, assign_on(config, hardware), lengths.max_tokens).tune()
     assignment, planned = tuning.assignment, tuning.estimate
     advice = find_remedies(config, shape, hardware) if planned.excess else []
