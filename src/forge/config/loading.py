@@ -258,7 +258,7 @@ def _anchor_paths(tree: Tree, folder: Path, schema: type) -> None:
 
     def anchored(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: anchored(item) if key == "fn" else item for key, item in value.items()}
+            return {key: anchored(item) if key in ("fn", "model") else item for key, item in value.items()}
         if isinstance(value, list):
             return [anchored(item) for item in value]
         if isinstance(value, str):

@@ -448,6 +448,7 @@ class OfflineServicesConfig:
 class ServicesConfig(OfflineServicesConfig):
     policy: ServiceConfig = key(ServiceConfig, _ONE_HOST)
     reward_actor: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
+    reward_model: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
     environment: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
 
 
@@ -559,7 +560,7 @@ class TrainingConfig:
 
     def model_roles(self) -> list[str]:
         """The roles that hold a model, in the order in which they are given GPUs."""
-        return [role for role in ("trainer", "policy", *self.frozen_models()) if role in self.roles()]
+        return [role for role in ("trainer", "policy", *self.frozen_models(), "reward_model") if role in self.roles()]
 
     def user_code(self) -> list[str]:
         """Each `file.py:name` and `module:name` that the config gives."""
@@ -624,7 +625,10 @@ class Config(TrainingConfig):
     max_policy_age: int = key(1, NOT_NEGATIVE)
     """How many versions the sampler may lag the trainer. 0 is on-policy; with more it samples ahead."""
     rewards: list[Any] = key(REQUIRED, Rule("a list of at least one reward", bool), code=True)
-    """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed."""
+    """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed.
+
+    A reward model has `model`, a name or a folder, in place of `fn`.
+    """
     reward_timeout_s: float = key(30.0, POSITIVE, may_change=True)
     """One call of a reward is killed after this long, and has then failed."""
     rollout: str | None = key(None, code=True)
@@ -649,6 +653,7 @@ class Config(TrainingConfig):
 
     def roles(self) -> dict[str, ActorConfig]:
         used = {"reward_actor": self.rewards, "environment": self.environment.in_use}
+        used["reward_model"] = any(isinstance(entry, dict) and "model" in entry for entry in self.rewards)
         return {role: settings for role, settings in super().roles().items() if used.get(role, True)}
 
     def check(self) -> None:

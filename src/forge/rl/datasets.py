@@ -20,7 +20,8 @@ from forge.data.tokenizer import describe_tools, load_tokenizer
 from forge.environments import UserCode
 from forge.errors import InputError
 from forge.observability import Reduce, record_metric
-from forge.rewards.functions import RewardFunction, configured_rewards
+from forge.rewards.functions import JUDGE, RewardFunction, configured_rewards
+from forge.rewards.judge import Judge
 from forge.rl.types import Batch, Episode, Group, Prompt, Sample, Slot
 from forge.rl.zero_variance import position_of
 
@@ -60,7 +61,9 @@ class Prompts(Dataset):
     @classmethod
     def check(cls, config: Config) -> None:
         unsettled = replace(config, max_res_tokens=given(config.max_res_tokens, 1 << 62))
-        readers: list[RewardFunction | UserCode] = [*map(RewardFunction, configured_rewards(unsettled))]
+        specs, replicas = configured_rewards(unsettled), config.services.reward_actor.num_replicas
+        readers: list[RewardFunction | Judge | UserCode] = [RewardFunction(spec) for spec in specs if spec.is_function]
+        readers += [Judge(spec, replicas) for spec in specs if spec.fn == JUDGE]
         readers.append(UserCode(config.environment))
         # A rollout gets the whole row.
         unread = [name for name in PARTS_OF_A_PROMPT if not (config.rollout or any(r.takes(name) for r in readers))]

@@ -31,6 +31,7 @@ from forge.planning.mesh import check_layout
 from forge.planning.placement import Assignment, Meshes, Placement, mesh_sizes, place
 from forge.planning.workload import context_length
 from forge.rewards.functions import configured_rewards
+from forge.rewards.reward_model import RewardModelSpec, find_reward_models
 from forge.rl.datasets import Dataset
 from forge.run import resume
 from forge.run.algorithm import Algorithm
@@ -55,6 +56,7 @@ class Plan:
     trainer_bytes: int | None = None
     other_models: dict[str, str] = field(default_factory=dict)
     """The folder of each frozen model that is not the starting one, by its role."""
+    reward_models: list[RewardModelSpec] = field(default_factory=list)
 
     def frozen_model(self, role: str) -> ModelSpec:
         other = self.other_models.get(role)
@@ -95,6 +97,7 @@ def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
     if config.epochs:
         config, reasons["steps"] = _settle_steps(config, algorithm.dataset, model)
     plan = _placed(Plan(algorithm, config, config, model, placement, reasons, other_models=others), placement)
+    plan = replace(plan, reward_models=find_reward_models(config))
     if config.provisioner.launcher == "local":
         fit(config, model.folder, placement, model.max_tokens)
     else:  # What the roles would find, but only after the wait in a queue. It costs the controller transformers.
@@ -158,6 +161,7 @@ def shared_paths(plan: Plan) -> list[Path]:
     named += [name.rpartition(":")[0] for name in config.user_code()]
     files = [expanded(name).absolute() for name in named if name]
     folders = {plan.model.folder, plan.model.tokenizer_folder, *plan.other_models.values()}
+    folders |= {one.folder for one in plan.reward_models}
     files += [path for folder in folders for path in Path(folder).iterdir()]
     return [path for path in files if path.is_file()]
 

@@ -9,6 +9,7 @@ from forge.actors.policy import PolicyActor
 from forge.actors.reference import ReferenceActor
 from forge.actors.replay_buffer import ReplayBufferActor
 from forge.actors.reward import EnvironmentActor, RewardActor
+from forge.actors.reward_model import RewardModelActor
 from forge.actors.trainer import TrainerActor
 from forge.config.schema import ServiceConfig
 from forge.controller import ForgeActor
@@ -33,6 +34,8 @@ def _constructor(role: str, plan: Plan) -> tuple[type[ForgeActor], tuple[Any, ..
             return PolicyActor, (model, plan.placement.engine, plan.placement.channel)
         case "reward_actor":
             return RewardActor, (plan.assignment.roles[role].threads, model.tokenizer_folder)
+        case "reward_model":
+            return RewardModelActor, (plan.reward_models, model.dtype, plan.in_lockstep)
         case "environment":
             return EnvironmentActor, ()
         case "replay_buffer":

@@ -24,6 +24,7 @@ from forge.run.checkpoints import Checkpoints
 from forge.run.evaluation import HeldOutAnswers, HeldOutLoss, is_due
 from forge.run.logger import RunLogger
 from forge.run.preflight import Plan
+from forge.run.rewards import RewardService
 from forge.run.weight_sync import Snapshot, WeightSync
 
 
@@ -52,6 +53,7 @@ class Run:
         self._plan, self._checkpoints, self._logger = plan, checkpoints, logger
         self._objective = plan.algorithm.objective(self.config)
         self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models()}
+        self._rewards: Any = RewardService(self.config, roles) if "reward_actor" in roles else None
         # A user's rollouts may wait for each other, as behind a semaphore.
         self._lockstep = LockstepBatcher(self.policy, 1 if self.config.rollout else None) if plan.in_lockstep else None
         self._unjudged: set[Slot] = set()
@@ -137,7 +139,7 @@ class Run:
         if self._lockstep:
             self._lockstep.active.update(prompt.slot for prompt in held_out)
         groups = await asyncio.gather(*map(self.generate, held_out))
-        return await HeldOutAnswers.of(groups, self.roles["reward_actor"], self.config.steps)
+        return await HeldOutAnswers.of(groups, self._rewards, self.config.steps)
 
     async def admitted_slots(self) -> AsyncIterator[Slot]:
         """Each slot that is empty, as soon as the policy is fresh enough to fill it. It ends with the last batch."""
@@ -175,11 +177,11 @@ class Run:
 
     async def score(self, group: Group) -> Group:
         """The group with its rewards, if the run has any."""
-        if not (reward := self.roles.get("reward_actor")):
+        if not self._rewards:
             if any(episode.environment_reward for episode in group.episodes):
                 raise InputError("the episodes come with a reward, which no reward reads; add environment to rewards")
             return group
-        scores, records = await reward.score.route(Answers.of(group, self.config.steps))
+        scores, records = await self._rewards.score.route(Answers.of(group, self.config.steps))
         group.prompt.metrics.merge(records)
         return with_scores(group, scores)
 
