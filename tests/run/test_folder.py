@@ -199,6 +199,26 @@ def test_the_reference_may_not_move_unseen():
     claim(accepting(refused("reference model's weights in start have changed", frozen=["start"])), frozen=["start"])
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "chat_template.jinja"])
+def test_a_reward_model_may_not_change_unseen(name):
+    (file := Path("critic", name)).parent.mkdir()
+    file.write_text("first")
+    critic = {"reward_models": ["critic"]}
+    earlier_run("rewards=[{model: critic}]", **critic)
+    (digests := claim("rewards=[{model: ./critic/}]", **critic).digests).require_same_reward_models()
+    file.write_text("another")
+    with pytest.raises(InputError, match="the reward model in critic has changed during the run"):
+        digests.require_same_reward_models()
+    refusal = refused("the reward model critic has changed", "rewards=[{model: critic}]", **critic)
+    claim("rewards=[{model: critic}]", accepting(refusal), **critic)
+
+
+def test_how_a_judge_is_reached_may_change_and_what_it_is_asked_may_not():
+    earlier_run("rewards=[{fn: judge, options: {url: a, rubric: kind}}]")
+    claim("rewards=[{fn: judge, options: {url: b, rubric: kind, max_concurrency: 4}}]")
+    refused("rewards was", "rewards=[{fn: judge, options: {url: a, rubric: brief}}]")
+
+
 def test_the_models_config_tokenizer_and_template_may_not_change_unseen():
     Path("start").mkdir()
     names = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")

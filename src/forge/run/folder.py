@@ -40,13 +40,15 @@ class RunFolder:
         programs: Sequence[Path] = (),
         frozen: Sequence[str] = (),
         model: ModelSpec | None = None,
+        reward_models: Sequence[str] = (),
     ) -> None:
         """Claim `output_dir`, for a new run or to go on with the one there. A refusal changes nothing.
 
         `programs` are the algorithm's files, and `frozen` has the folders of the frozen models' weights.
         """
         self.snapshot = take_snapshot(config, programs, model)
-        self.digests = InputDigests.of(self.snapshot, resume.fixed_environment(config, self.snapshot), frozen)
+        environment = resume.fixed_environment(config, self.snapshot)
+        self.digests = InputDigests.of(self.snapshot, environment, frozen, reward_models)
         self.first_name = expanded(str(config.output_dir)).absolute()
         self._reserve = ExitStack()
         try:

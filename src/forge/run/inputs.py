@@ -13,7 +13,7 @@ from forge.config.input_files import DataVersion, ModelFiles, OpenedFiles, writt
 from forge.config.model import ModelSpec, weights_checksum
 from forge.config.paths import WorkingFolder, expanded
 from forge.config.schema import TrainingConfig
-from forge.config.snapshot import InputSnapshot
+from forge.config.snapshot import InputSnapshot, model_folder
 from forge.config.user_code import files_read_on_import, read_user_modules
 from forge.data.sources import data_files
 from forge.errors import InputError
@@ -62,9 +62,13 @@ class InputDigests:
     """Of the starting model's config, tokenizer and chat template, which no checkpoint holds either."""
     opened: dict[str, str] | None = None
     """Of each file that the user's code reads as it is imported."""
+    reward_models: dict[str, str] | None = None
+    """Of each one's weights, config, tokenizer and chat template, by its folder."""
 
     @classmethod
-    def of(cls, snapshot: InputSnapshot, environment: dict[str, str], frozen: Sequence[str]) -> "InputDigests":
+    def of(
+        cls, snapshot: InputSnapshot, environment: dict[str, str], frozen: Sequence[str], rewards: Sequence[str] = ()
+    ) -> "InputDigests":
         code = {
             path: hashlib.sha256(_TOKEN.sub(b"", text)).hexdigest() for path, text in sorted(snapshot.files.items())
         }
@@ -76,6 +80,7 @@ class InputDigests:
             weights,
             snapshot.model.digests or None,
             snapshot.opened.digests,
+            {folder: _model_digest(folder) for folder in rewards} or None,
         )
 
     @classmethod
@@ -96,6 +101,15 @@ class InputDigests:
         for folder, checksum in (self.reference or {}).items():
             require_same_weights(folder, checksum)
 
+    def require_same_reward_models(self) -> None:
+        """Call it when a replica has loaded them."""
+        for folder, digest in (self.reward_models or {}).items():
+            if _model_digest(folder) != digest:
+                raise InputError(
+                    f"the reward model in {folder} has changed during the run, which has to load it again. Put it "
+                    "back and run the same command"
+                )
+
     def changes_since(self, earlier: "InputDigests") -> list[str]:
         """A phrase for each change. A file that has only moved is none."""
         changes = []
@@ -110,6 +124,8 @@ class InputDigests:
             changes += [f"in the data, {change}" for change in files]
         if self.reference and earlier.reference and [*self.reference.values()] != [*earlier.reference.values()]:
             changes += [f"the reference model's weights in {_shown(folder)} have changed" for folder in self.reference]
+        if self.reward_models and earlier.reward_models:
+            changes += [f"the reward model {one}" for one in _changed_files(earlier.reward_models, self.reward_models)]
         if self.model and earlier.model:
             changes += _changed_files(earlier.model, self.model)
         for key in sorted(self.environment.keys() & earlier.environment.keys()):
@@ -129,6 +145,11 @@ def require_same_weights(folder: str, checksum: str) -> None:
             f"the weights in {folder} have changed during the run, which has to load them again. Put them back and "
             "run the same command"
         )
+
+
+def _model_digest(folder: str) -> str:
+    files = ModelFiles.of(present := model_folder(folder), present, with_template=True).digests
+    return hashlib.sha256(json.dumps([weights_checksum(folder), *files.values()]).encode()).hexdigest()
 
 
 def _changed_files(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -22,6 +22,8 @@ from forge.config.stored import environment_digests, resolved
 from forge.errors import InputError
 from forge.observability import notice
 from forge.planning.advice import changed
+from forge.rewards.functions import JUDGE
+from forge.rewards.judge import CONNECTION_OPTIONS
 from forge.run.algorithm import apps, find_algorithm
 from forge.run.inputs import InputDigests
 from forge.training import checkpoint_format as disk
@@ -200,11 +202,13 @@ def _keys(earlier: Any, default: Any, current: Any, prefix: str) -> Iterator[tup
 
 
 def _resolved(value: Any) -> Any:
-    """With one spelling for each path, and for the file in `file.py:function`."""
+    """With one spelling for each path, and for the file in `file.py:function`; without how a judge is reached."""
     if isinstance(value, list):
         return [_resolved(item) for item in value]
     if isinstance(value, dict):
-        return {key: _resolved(item) if key == "fn" else item for key, item in value.items()}
+        if value.get("fn") == JUDGE and isinstance(options := value.get("options"), dict):
+            value = value | {"options": {name: options[name] for name in options.keys() - CONNECTION_OPTIONS}}
+        return {key: _resolved(item) if key in ("fn", "model") else item for key, item in value.items()}
     if isinstance(value, str):
         if found := re.fullmatch(rf".*/{IN_MEMORY}/[0-9a-f]{{16}}/(.*)", value):
             return found[1]  # Its folder changes with its contents, which the digests compare.

@@ -188,6 +188,7 @@ class Supervisor:
             self._console.say(f"{key}: {reason}", "dim")
         self.logger.show(metrics.drain())
         prepare: dict[str, Any] = dict.fromkeys(self.plan.config.frozen_models(), self._prepare_frozen)
+        prepare["reward_model"] = self._prepare_reward_model
         async with asyncio.TaskGroup() as tasks:
             if isinstance(self._batches, ReplayBuffer):
                 self._weights = self._weight_sync()
@@ -224,6 +225,9 @@ class Supervisor:
         self._folder.digests.require_same_reference()
         if (role := self._roles.get(replica.role)) and (tokens := role.replica_set.microbatch_limit):
             await replica.call("limit_microbatches", tokens)
+
+    async def _prepare_reward_model(self, replica: Replica) -> None:
+        self._folder.digests.require_same_reward_models()
 
     def _checkpoints_in(self, folder: Path) -> Checkpoints:
         return Checkpoints(self.plan.asked, folder, self._roles["trainer"], self._console.warn, self._folder.digests)
