@@ -140,3 +140,9 @@ def test_the_command_prints_a_table_and_exits_by_its_verdicts(tmp_path, capsys):
     for arguments, reason in [([run, "a <"], "malformed"), ([bare], "no gates"), ([run + "/x", "a[1]<1"], "no run")]:
         assert main(["check", *arguments]) == 2
         assert not (said := capsys.readouterr()).out and reason in said.err
+
+
+def test_a_name_with_an_at_sign_needs_no_quotes():
+    gates = [parse_gate("last(eval/hard/pass@8) > eval/pass@8[0]")]
+    (result,) = judge(gates, [{"step": 0, "eval/pass@8": 0.25, "eval/hard/pass@8": 0.5}])
+    assert result.passed and result.found == "0.5 > 0.25 (step 0)"

@@ -57,6 +57,13 @@ def test_a_mean_reward_shows_its_failures_and_evaluation_counts_every_prompt():
     assert HeldOutAnswers(groups).describe() == "held-out reward 0.333 (3 prompts)"
 
 
+def test_the_largest_pass_at_k_follows_the_held_out_reward():
+    held_out = {"eval/avg_reward": 0.25, "eval/pass@1": 0.25}
+    assert step_line(held_out) == "eval 0.250"
+    more = {"eval/pass@16": 0.75, "eval/pass@8": 0.5, "eval/pass@16_stderr": 0.1, "eval/hard/pass@32": 1}
+    assert step_line(held_out | more) == "eval 0.250  pass@16 0.750"
+
+
 def write_two_steps(folder, metric_logging):
     for sink in open_sinks(folder, Config(metric_logging=metric_logging)):
         sink.write(0, {"eval/avg_reward": 0.25})

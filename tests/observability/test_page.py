@@ -1,5 +1,6 @@
 """The report in a real browser."""
 
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from forge.data.rows import Row
 from forge.observability.report import write_report
 from forge.rl import Completion, Episode, Group, Prompt, Slot
 from forge.run.folder import RunFolder
-from tests.observability.runs import LAUNCHED, REWARD, episode, write_lines, write_run
+from tests.observability.runs import LAUNCHED, REWARD, episode, step_spans, write_lines, write_run
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
@@ -47,6 +48,10 @@ def show(browser, tmp_path):
     assert not problems
 
 
+def rows_of(page):
+    return [" ".join(row.split()) for row in page.locator(".episode").all_inner_texts()]
+
+
 def test_text_from_anywhere_stays_text(show, tmp_path):
     def text(place):
         return f"{place}:{MARKUP}{CONTROLS}\0\ud800"
@@ -56,14 +61,22 @@ def test_text_from_anywhere_stays_text(show, tmp_path):
     write_lines(folder / "metrics.jsonl", [{"step": 1, text("rl_trainer/metric"): 1, "__proto__": 2}])
     write_lines(folder / "faults.jsonl", [{"time": LAUNCHED + 6, "step": 1, "kind": "failed", "text": text("fault")}])
     write_lines(folder / "warnings.jsonl", [{"time": LAUNCHED, "text": text("warning")}])
-    turns = [{"role": text("role"), "content": text("turn")}]
+    call = {"function": {"name": text("tool"), "arguments": text("arguments")}}
+    turns = [
+        {"role": text("role"), "name": text("name"), "content": text("turn"), "reasoning_content": text("thought")}
+    ]
+    turns.append({"role": "assistant", "tool_calls": [call]})
     common = {"prompt": text("prompt"), "target": text("target")}
-    episodes = [episode(response=text("response"), **common), episode(messages=turns, **common)]
+    episodes = [
+        episode(messages=turns, rewards={text("reward"): 1}, **common),
+        episode(response=text("response"), **common),
+    ]
     write_lines(folder / "rollouts/step_000001.jsonl", episodes)
 
     page = show(folder)
     shown = page.inner_text("main")
-    for place in ("error", "rl_trainer/metric", "fault", "warning", "prompt", "target", "response", "role", "turn"):
+    places = "error rl_trainer/metric fault warning prompt target response role name turn thought tool arguments reward"
+    for place in places.split():
         assert f"{place}:{MARKUP}{SPELLED}\\x00\\ud800" in shown
     assert page.inner_text("h1") == f"run{MARKUP}{SPELLED}".replace("/", "") and f"model:{MARKUP}" in shown
     assert page.title().startswith("run<script>")
@@ -133,19 +146,57 @@ def test_groups_show_their_rewards_advantages_and_turns(show, tmp_path):
     write_lines(write_run(tmp_path) / "rollouts/step_000001.jsonl", [chat])
     page = show(tmp_path)
 
-    def rows():
-        return [" ".join(row.split()) for row in page.locator(".episode").all_inner_texts()]
-
-    assert rows() == ["1 0 It is 4 2"] * 2 and "teach nothing" in page.inner_text(".group")
+    assert rows_of(page) == ["1 0 It is 4 2"] * 2 and "teach nothing" in page.inner_text(".group")
     page.get_by_label("Order").select_option("lowest reward")
-    assert rows() == ["1 +1 It is 4 2", "0 -1 It is 30 2"]
+    assert rows_of(page) == ["1 +1 It is 4 2", "0 -1 It is 30 2"]
     page.get_by_placeholder("Find text").fill("IS 30")
     expect(page.locator(".list button")).to_have_count(1)
     page.get_by_placeholder("Find text").fill("")
     page.locator("#groups select").first.select_option("1")
-    assert rows() == ["no reward 0 assistant add tool 4 assistant ok 2"]
+    assert rows_of(page) == ["no reward 0 2 turns assistant add tool 4 assistant ok 2"]
     assert page.locator(".episode td").last.get_attribute("title") == "mean log-prob -2, sampled by version 0 to 1"
     assert page.inner_text(".prompt").split() == ["user", "Sum", "target", "4"]
+
+
+def test_a_conversation_is_shown_turn_by_turn_with_each_rewards_value(show, tmp_path):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a":2}'}}
+    messages = [
+        {"role": "assistant", "content": None, "reasoning_content": "Hm", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": "4"},
+        {"role": "system", "content": "Afresh"},
+        {"role": "assistant", "content": "Four"},
+    ]
+    other = [
+        messages[0],
+        {"role": "tool", "name": "add", "content": "Overflow"},
+        {"role": "assistant", "content": "No"},
+    ]
+    best = episode(episode=0, messages=messages, rewards={"exact": 1, "judge": 0.5})
+    worst = episode(episode=1, messages=other, reward=0, rewards={"exact": 0, "judge": None}, reward_failed=True)
+    write_lines(write_run(tmp_path, 1) / "rollouts/step_000001.jsonl", [best, best, worst])
+    page = show(tmp_path)
+    assert rows_of(page) == [
+        '1 exact 1 judge 0.5 0 2 turns, 1 call assistant REASONINGHm CALLadd({"a": 2}) tool add 4 '
+        "a new system message system Afresh assistant Four 4 in 2 samples",
+        "0 failed exact 0 judge \N{EN DASH} 0 2 turns, 1 call No 2",
+    ]
+    expect(page.locator(".list .swatch")).to_have_count(2)
+    page.get_by_placeholder("Find text").fill("overflow")
+    assert ["Overflow" in row or "Afresh" in row for row in rows_of(page)] == [False, True]
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_slow_environment_has_its_lane_its_advice_and_its_errors(show, tmp_path):
+    folder = write_run(tmp_path, 1, {"agent": "my.py:solve", "max_policy_age": 0})
+    spans = [*step_spans(1, 0, generation=8), ["policy_perf/generate", 1, 0, 1], ["environment_perf/turn", 1, 1, 8]]
+    write_lines(folder / "timeline.jsonl", [{"launched": LAUNCHED, "spans": spans}])
+    write_lines(folder / "metrics.jsonl", [{"step": 1, "environment/count_errors": 2}])
+    page = show(folder)
+    expect(page.locator("text.lane")).to_have_text(["rollouts", "policy", "environment", "reward", "trainer"])
+    expect(page.locator(".bottleneck")).to_contain_text("Waiting for the environment is the bottleneck, at 70%")
+    expect(page.locator(".advice li")).to_contain_text(["max_policy_age=1"])
+    expect(page.locator("#faults")).to_contain_text("2 environment errors")
 
 
 def test_the_page_says_what_it_lacks(show, tmp_path):
@@ -177,8 +228,27 @@ def test_an_sft_run_shows_its_losses_in_place_of_rewards(show, tmp_path):
         ),
         (["distill/kl", "rl_trainer/avg_grpo_loss", "rl_trainer/entropy"], ["distill/kl"], ["Entropy"]),
         ([REWARD, "distill/kl", "rl_trainer/avg_grpo_loss"], ["Reward"], ["distill/kl"]),
+        (
+            [REWARD, "policy/generate/truncated_fraction", "reward/evaluate_response/tied_group_fraction"],
+            ["Reward"],
+            ["Truncated episodes, as a share", "Zero-variance groups, as a share"],
+        ),
+        (
+            [
+                REWARD,
+                f"eval/{REWARD}",
+                "eval/hard/avg_reward",
+                "eval/hard/pass@16",
+                "eval/hard/pass@8",
+                "eval/easy/pass@1",
+                "eval/pass@4",
+                "reward/sql/avg_total_reward",
+            ],
+            ["Reward", "Held-out reward: hard"],
+            ["Held-out pass@4", "Held-out pass@16: hard", "Reward on sql"],
+        ),
     ],
-    ids=["dpo", "distill", "distill with rewards"],
+    ids=["dpo", "distill", "distill with rewards", "truncation and zero variance", "sets and sources"],
 )
 def test_headlines_and_curves_are_of_the_metrics_that_the_run_has(show, tmp_path, metrics, headlines, others):
     rows = [{"step": step, **dict.fromkeys(metrics, step)} for step in (1, 2)]
@@ -190,18 +260,21 @@ def test_headlines_and_curves_are_of_the_metrics_that_the_run_has(show, tmp_path
     expect(page.locator("#curves path.curve")).to_have_count(len(headlines + others))
 
 
-def test_an_episode_of_several_samples_is_one_row_and_a_run_without_rewards_shows_none(show, tmp_path):
+def test_an_episode_of_any_number_of_samples_is_one_row_and_a_run_without_rewards_shows_none(show, tmp_path):
     def sample(version, logprobs):
         return Completion.of([1], [7] * len(logprobs), logprobs, [version] * len(logprobs)).sample
 
     episodes = (
         Episode((sample(0, [-1]), sample(1, [-2, -6])), response="both"),
         Episode((sample(0, [-1]),), response="one"),
+        Episode((), reward_failed=True),
     )
     folder = RunFolder(Config(dataset=DatasetConfig("task:last_word"), output_dir=str(tmp_path / "run"), rewards=[]))
     folder.write_episodes("rollouts", 1, [Group(Prompt(Slot(1, 0), Row("Go", None, {}, ""), (1,)), episodes)])
     folder.release()
     page = show(tmp_path / "run")
-    assert [row.split() for row in page.locator(".episode").all_inner_texts()] == [["both", "3"], ["one", "1"]]
+    assert rows_of(page) == ["both 3 in 2 samples", "one 1", "empty 0 no sample"]
+    last = json.loads((tmp_path / "run/rollouts/step_000001.jsonl").read_text().splitlines()[-1])
+    assert (last["episode"], last["reward_failed"], last["prompt_ids"], last["token_ids"]) == (2, True, [], [])
     assert page.locator(".episode td").nth(1).get_attribute("title") == "mean log-prob -3, sampled by version 0 to 1"
     assert "reward" not in page.inner_text("#groups").lower()

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 import threading
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 from forge.cli import main
 from forge.observability import report as page
 from forge.observability.console import Console
-from forge.observability.report import sampling, write_at_exit
+from forge.observability.report import conversations, groups, sampling, write_at_exit
 from tests.observability.runs import REWARD, episode, reported, write_lines, write_run
 
 
@@ -55,7 +56,7 @@ def test_a_long_run_is_sampled_without_being_read_and_keeps_its_evaluations(tmp_
     write_lines(tmp_path / "rollouts/step_000001.jsonl", huge)
     for step in range(2, 1001):
         os.link(tmp_path / "rollouts/step_000001.jsonl", tmp_path / f"rollouts/step_{step:06}.jsonl")
-    monkeypatch.setitem(sampling.MAX_GROUP_STEPS, "rollouts", 3)
+    monkeypatch.setitem(groups.MAX_GROUP_STEPS, "rollouts", 3)
 
     before = psutil.Process().io_counters().read_chars
     report = report_of(tmp_path)
@@ -73,9 +74,76 @@ def test_long_text_keeps_both_ends_and_a_group_that_is_too_large_says_so(tmp_pat
     write_run(tmp_path, steps=1)
     write_lines(tmp_path / "rollouts/step_000001.jsonl", [episode(response=f"So{'.' * 50_000}42")] * 64)
     ((group,),) = (step["groups"] for step in report_of(tmp_path)["samples"]["rollouts"]["steps"])
-    ((_, text),) = group["episodes"][0]["turns"]
+    ((_, _, ((_, text),)),) = group["episodes"][0]["turns"]
     assert text.startswith("So") and text.endswith("42") and "44,004 characters left out" in text
     assert group["cut"] and len(group["episodes"]) < 64
+
+
+def test_a_long_conversation_keeps_its_short_texts_whole_and_leaves_room_for_other_episodes(tmp_path):
+    call = {"id": "a", "function": {"name": "read", "arguments": "{}"}}
+    messages = [{"role": "assistant", "tool_calls": [call] * 20}, {"role": "tool", "content": "x" * 9000}] * 50
+    messages[-1] = {"role": "assistant", "content": "The answer is 42"}
+    lines = [episode(episode=index, messages=messages) for index in range(4)]
+    write_lines(write_run(tmp_path, 1) / "rollouts/step_000001.jsonl", lines)
+    ((group,),) = (step["groups"] for step in report_of(tmp_path)["samples"]["rollouts"]["steps"])
+    assert len(group["episodes"]) == 4 and not group["cut"]
+    parts = [part for _, _, own in group["episodes"][0]["turns"] for part in own]
+    assert parts[0] == ["call", "read({})"] and parts[-1] == ["text", "The answer is 42"]
+    assert ["gap", "4 calls left out"] in parts and ["gap", "40 messages left out"] in parts
+    assert 1 < sum(len(text) for _, text in parts) / conversations.MAX_CONVERSATION_CHARACTERS < 1.1
+
+
+@pytest.mark.parametrize(
+    ("message", "parts"),
+    [
+        (
+            {"content": "<think>Hm</think>4", "reasoning_content": "Hm"},
+            [("reasoning", "<think>Hm"), ("text", "</think>4")],
+        ),
+        (
+            {"content": [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": "data:"}]},
+            [("text", "See\n[image_url]")],
+        ),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": '{"a": "\\u00fc"}'}}]}, [("call", 'f({"a": "ü"})')]),
+        (
+            {"tool_calls": [{"name": "f", "arguments": "{broken"}, 7, {}]},
+            [("call", "f({broken)"), ("call", "7"), ("call", "{}")],
+        ),
+    ],
+)
+def test_a_message_of_any_form_is_shown_once(message, parts):
+    assert conversations.read_turns([{"role": "assistant", **message}]) == [("assistant", "", parts)]
+
+
+def test_the_limit_of_bytes_never_parts_an_episodes_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "MAX_READ_BYTES", 100)
+    lines = [episode(episode=index) for index in (0, 0, 0, 1)]
+    write_lines(write_run(tmp_path, 1) / "rollouts/step_000001.jsonl", lines)
+    ((group,),) = (step["groups"] for step in report_of(tmp_path)["samples"]["rollouts"]["steps"])
+    assert group["cut"] and [(one["samples"], one["tokens"]) for one in group["episodes"]] == [(3, 6)]
+
+
+def test_every_evaluation_set_is_shown_however_large_the_one_before(tmp_path):
+    lines = [episode(group, episode=0) for group in range(1000)]
+    lines += [
+        episode(episode=index, set=name, prompt=name) for name, size in [("a", 1), ("b", 2)] for index in range(size)
+    ]
+    write_lines(write_run(tmp_path, 1) / "eval/step_000001.jsonl", lines)
+    shown = report_of(tmp_path)["samples"]["eval"]["steps"]
+    counts = [(one["set"], one["more"], sum(len(group["episodes"]) for group in one["groups"])) for one in shown]
+    assert counts == [(None, True, groups.MAX_EPISODES), ("a", False, 1), ("b", False, 2)]
+
+
+def test_a_folder_of_release_0_1_is_reported(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "run/samples/release_0_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    report = report_of(tmp_path / "run")
+    assert report["timeline"]["bottleneck"].startswith("Waiting for generation") and not report["timeline"]["advice"]
+    lines = (tmp_path / "run/rollouts/step_000001.jsonl").read_text().splitlines()
+    shown = [
+        one["reward"] for group in report["samples"]["rollouts"]["steps"][0]["groups"] for one in group["episodes"]
+    ]
+    assert shown == [json.loads(line)["reward"] for line in lines]
 
 
 def test_settings_that_may_hold_credentials_stay_out(tmp_path):

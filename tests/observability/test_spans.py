@@ -5,6 +5,7 @@ import pytest
 
 from forge import Tracer
 from forge.observability import metrics, tracer
+from forge.observability.report.facts import RunFacts
 from forge.observability.report.timeline import MAX_SPANS, read_timeline
 from forge.observability.tracer import SpanLog, record_span
 from tests.observability.runs import LAUNCHED, ROLLOUTS, TRAINING, set_flag, step_spans, write_lines
@@ -14,9 +15,9 @@ def logged(folder):
     return [span for line in (folder / "timeline.jsonl").read_text().splitlines() for span in json.loads(line)["spans"]]
 
 
-def timeline(folder, *own, **config):
+def timeline(folder, *own):
     write_lines(folder / "timeline.jsonl", [{"launched": LAUNCHED, "spans": own}])
-    return read_timeline(folder, config)
+    return read_timeline(folder, RunFacts())
 
 
 def test_a_phase_is_logged_when_it_ends_with_its_step_and_time_of_day(tmp_path):
@@ -30,6 +31,15 @@ def test_a_phase_is_logged_when_it_ends_with_its_step_and_time_of_day(tmp_path):
     assert (phase[:2], whole[:2]) == (["unfinished/phase", 7], ["whole", 0]) and whole[3] - whole[2] >= 0.0099
     launched = json.loads((tmp_path / "timeline.jsonl").read_text())["launched"]
     assert before - 0.01 < launched + whole[2] < time.time()
+
+
+def test_a_span_keeps_its_step_where_metrics_go_to_a_prompts_records(tmp_path):
+    log = SpanLog(tmp_path)
+    with metrics.metric_scope(7), metrics.metric_scope(metrics.Records()):
+        record_span("inside", 0, 1)
+    record_span("after", 0, 1)
+    log.flush()
+    assert [span[:2] for span in logged(tmp_path)] == [["inside", 7], ["after", 0]]
 
 
 @pytest.mark.parametrize("flag", ["DISABLE_PERF_METRICS", "FORGE_DISABLE_METRICS"])
@@ -54,7 +64,7 @@ def test_many_calls_and_many_steps_take_bounded_room(tmp_path, monkeypatch):
             record_span("call", step, step + 1)
         log.flush()
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 4002
-    kept = read_timeline(tmp_path, {})
+    kept = read_timeline(tmp_path, RunFacts())
     steps = sorted(step for _, step, _, _ in kept["lanes"][0]["spans"])
     assert kept["cut"] and len(steps) > 20 and steps == list(range(steps[0], 201))
 
@@ -66,7 +76,7 @@ def test_a_resumed_run_adds_to_the_timeline_without_the_time_between(tmp_path):
     log = SpanLog(tmp_path)
     record_span("later", 0, 2)
     log.flush()
-    both = read_timeline(tmp_path, {})
+    both = read_timeline(tmp_path, RunFacts())
     assert both["seconds"] == pytest.approx(5, abs=1e-3) and [launch["at"] for launch in both["launches"]] == [0, 3]
 
 
@@ -75,19 +85,6 @@ def test_a_file_that_cannot_be_written_is_a_warning(tmp_path):
     record_span("call", 0, 1)
     log.flush()
     assert "timeline.jsonl cannot be written" in metrics.drain().notices[0]
-
-
-@pytest.mark.parametrize(
-    ("slow", "age", "sentence"),
-    [
-        ("training", 0, "Training is the bottleneck, at 80% of the time: raise actors.trainer.procs"),
-        ("generation", 1, "Waiting for generation is the bottleneck, at 80% of the time: raise services.policy"),
-        ("rewards", 0, "Waiting for rewards is the bottleneck, at 80% of the time: set max_policy_age=1"),
-    ],
-)
-def test_the_bottleneck_is_named_with_its_cure(tmp_path, slow, age, sentence):
-    own = [*step_spans(1, 0, **{slow: 8}), *step_spans(2, 10, **{slow: 8})]
-    assert timeline(tmp_path, *own, max_policy_age=age)["bottleneck"].startswith(sentence)
 
 
 def test_work_that_overlaps_training_or_serves_a_later_step_is_not_blamed(tmp_path):
@@ -109,6 +106,6 @@ def test_work_that_overlaps_training_or_serves_a_later_step_is_not_blamed(tmp_pa
 def test_a_long_timeline_shows_its_latest_part_and_says_so(tmp_path):
     lines = [{"launched": LAUNCHED, "spans": step_spans(step, 3 * step)} for step in range(1, 3001)]
     write_lines(tmp_path / "timeline.jsonl", lines)
-    latest = read_timeline(tmp_path, {})
+    latest = read_timeline(tmp_path, RunFacts())
     steps = [step for lane in latest["lanes"] for _, step, _, _ in lane["spans"]]
     assert latest["cut"] and len(steps) == MAX_SPANS and max(steps) == 3000

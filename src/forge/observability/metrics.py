@@ -92,6 +92,7 @@ def _unpickled(metrics: dict[str, tuple[Any, ...]], notices: list[str]) -> Recor
 
 # The step whose row gets what is recorded (0: the next row) or records that take it, and a prefix for its keys.
 _scope: ContextVar[tuple[int | Records, str]] = ContextVar("forge_metric_scope", default=(0, ""))
+_step: ContextVar[int] = ContextVar("forge_metric_step", default=0)
 _by_step: defaultdict[int, Records] = defaultdict(Records)
 _lock = threading.Lock()
 
@@ -128,17 +129,17 @@ def absorb(records: Records) -> None:
 @contextmanager
 def metric_scope(step: int | Records, prefix: str = "") -> Iterator[None]:
     """File what this task records under a step, since rollouts run ahead of theirs; or in the given records."""
-    token = _scope.set((step, prefix))
+    token, step_token = _scope.set((step, prefix)), _step.set(step if isinstance(step, int) else _step.get())
     try:
         yield
     finally:
         _scope.reset(token)
+        _step.reset(step_token)
 
 
 def current_step() -> int:
-    """The step of this task's scope, or 0 outside one."""
-    place, _ = _scope.get()
-    return place if isinstance(place, int) else 0
+    """The step of this task's innermost scope that has one, or else 0."""
+    return _step.get()
 
 
 def drain(step: float = math.inf) -> Records:

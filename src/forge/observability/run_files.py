@@ -14,6 +14,7 @@ from forge.config.paths import expanded
 from forge.errors import InputError
 
 METRICS = "metrics.jsonl"
+PLACEMENT = "placement.json"
 
 Row = dict[str, Any]
 
@@ -26,8 +27,12 @@ def find_run(name: str) -> Path:
 
 
 def read_status(folder: Path) -> Row:
+    return read_object(folder / "status.json")
+
+
+def read_object(path: Path) -> Row:
     with suppress(FileNotFoundError):
-        return parse_line((folder / "status.json").read_bytes()) or {}
+        return parse_line(path.read_bytes()) or {}
     return {}
 
 

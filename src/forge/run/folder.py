@@ -22,6 +22,8 @@ from forge.config.schema import TrainingConfig
 from forge.controller.restarts import FaultEvent
 from forge.controller.sidecar import ProcessInfo
 from forge.errors import InputError
+from forge.observability.run_files import PLACEMENT
+from forge.planning.placement import Assignment, Placement
 from forge.rl.types import Group, Sample
 from forge.run import resume
 from forge.run.inputs import InputDigests, take_snapshot
@@ -30,6 +32,7 @@ from forge.run.model_folder import ModelFolder
 FORMAT_VERSION = 1
 _EPISODES = ("rollouts", "eval")
 _EPISODE_FIELDS = ("response", "reward", "rewards", "advantage", "truncated")
+_NO_SAMPLE = dict.fromkeys(("prompt_ids", "token_ids", "logprobs", "policy_versions", "loss_mask"), ())
 _RESERVE_BYTES = 1 << 20
 
 
@@ -118,6 +121,26 @@ class RunFolder:
         }
         _replace(self.path / "status.json", json.dumps(status, indent=1))
 
+    def write_placement(self, config: TrainingConfig, assignment: Assignment) -> None:
+        """Store the roles' devices, and the settled `auto` values that the report's advice depends on."""
+        hosts = {one.host.name: one.host for role in assignment.roles.values() for one in role.all_allocations}
+        chosen: dict[str, Any] = {"trainer.dtype": assignment.dtype}
+        if config.online and isinstance(assignment, Placement):
+            chosen["policy.engine"] = assignment.engine.name
+            chosen["policy.pause_for_training"] = config.online.policy.pause_for_training
+            chosen["weight_sync.transport"] = assignment.channel.transport
+        placement = {
+            "hosts": {
+                name: {"cores": host.cores, "gpus": [gpu.id for gpu in host.gpus]} for name, host in hosts.items()
+            },
+            "roles": {
+                name: [{"host": one.host.name, "gpus": one.gpu_ids} for one in role.all_allocations]
+                for name, role in assignment.roles.items()
+            },
+            "chosen": chosen,
+        }
+        _replace(self.path / PLACEMENT, json.dumps(placement))
+
     def write_fault(self, step: int, event: FaultEvent) -> None:
         with (self.path / "faults.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"time": time.time(), "step": step, **asdict(event)}) + "\n")
@@ -133,11 +156,15 @@ def _lines(group: Group) -> Iterator[bytes]:
     shared = json.dumps({"step": slot.step, "group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
     for index, episode in enumerate(group.episodes):
         own = {"episode": index} | {name: getattr(episode, name) for name in _EPISODE_FIELDS}
-        texts = json.dumps(own | ({"messages": episode.messages} if episode.messages else {})).encode()
-        for sample in episode.samples:
+        own |= {name: value for name in ("reward_failed", "messages") if (value := getattr(episode, name))}
+        texts = json.dumps(own).encode()
+        for numbers in [_numbers(sample, bool(episode.messages)) for sample in episode.samples] or [_NO_SAMPLE]:
             # orjson writes numbers ten times as fast, but refuses some text that a data set may hold.
-            numbers = orjson.dumps(_numbers(sample, bool(episode.messages)), option=orjson.OPT_SERIALIZE_NUMPY)
-            yield b"%b, %b, %b\n" % (shared[:-1], texts[1:-1], numbers[1:])
+            yield b"%b, %b, %b\n" % (
+                shared[:-1],
+                texts[1:-1],
+                orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:],
+            )
 
 
 def _numbers(sample: Sample, with_mask: bool) -> dict[str, Any]:

@@ -19,9 +19,12 @@ from typing import Any
 
 from forge.clock import Stopwatch
 from forge.observability.console import WARNINGS
-from forge.observability.report.sampling import clipped, finite, read_curves, read_groups
+from forge.observability.report.advice import bottleneck
+from forge.observability.report.facts import RunFacts
+from forge.observability.report.groups import read_groups
+from forge.observability.report.sampling import clipped, finite, read_curves
 from forge.observability.report.timeline import read_timeline
-from forge.observability.run_files import Row, read_config, read_status, read_tail
+from forge.observability.run_files import PLACEMENT, Row, read_config, read_object, read_status, read_tail
 
 _MAX_EVENT_BYTES = 200_000
 # People pass a report on, and these may hold credentials.
@@ -29,21 +32,24 @@ _PRIVATE = ("provisioner", "metric_logging", "policy.engine_args")
 
 FILE = "report.html"
 EXIT_WAIT_S = 10
-_SCRIPTS = ("common.js", "curves.js", "timeline.js", "groups.js", "main.js")
+_SCRIPTS = ("common.js", "curves.js", "timeline.js", "conversations.js", "groups.js", "main.js")
 
 
 def summarise(folder: Path, name: str) -> Row:
     status, config = read_status(folder), read_config(folder)
     faults, faults_cut = _events(folder / "faults.jsonl")
     warnings, warnings_cut = _events(folder / WARNINGS)
+    curves = read_curves(folder)
+    facts = RunFacts(config, read_object(folder / PLACEMENT), curves)
+    timeline = read_timeline(folder, facts)
     return {
         "name": name,
         "state": clipped(status.get("state", "unknown")),
         "step": finite(status.get("step")),
         "error": status.get("error") and clipped(status["error"]),
         "settings": dict(_settings(config, "")),
-        "curves": read_curves(folder),
-        "timeline": read_timeline(folder, config),
+        "curves": curves,
+        "timeline": timeline | bottleneck(facts.since(timeline["first_step"]), timeline["shares"]),
         "faults": faults,
         "warnings": list({warning["text"]: warning for warning in warnings}.values()),
         "events_cut": faults_cut or warnings_cut,

@@ -1,7 +1,6 @@
-"""Samples a run's metrics and groups, which are too large for a page.
+"""Samples a run's metrics and texts, which are too large for a page.
 
-A long file of metrics is sampled by seeking, and never read whole. The groups are the first of some steps: the data's
-order is shuffled by default, so they are a fair sample.
+A long file of metrics is sampled by seeking, and never read whole.
 """
 
 import json
@@ -14,24 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from forge.observability.run_files import METRICS, Row, number, parse_line, parse_step, read_config
+from forge.observability.run_files import METRICS, Row, number, parse_step, read_config
 
 MAX_CHARACTERS = 6000
 
 MAX_CURVE_STEPS = 1500
 MAX_EVALUATIONS = 200
 MAX_METRICS = 400
-_FIRST = ("reward/", "eval/", "rl_trainer/", "policy/", "faults/", "main_perf/")
+_FIRST = ("reward/", "eval/", "rl_trainer/", "policy/", "environment", "faults/", "main_perf/", "policy_perf/")
 _BLOCK_BYTES = 4096
-
-MAX_GROUP_STEPS = {"rollouts": 20, "eval": 6}
-# For each step. Ids and log-probs make a file far larger than its text.
-MAX_READ_BYTES = 2_000_000
-MAX_STEP_CHARACTERS = 150_000
-MAX_EPISODES = 256
-_MAX_LINE_BYTES = 16_000_000
-_MAX_TURNS = 40
-_OF_EACH_TOKEN = ("logprobs", "policy_versions")
 
 
 def spread(values: Sequence[int], count: int) -> list[int]:
@@ -50,13 +40,12 @@ def steps_in(folder: Path) -> list[int]:
     return []
 
 
-def clipped(value: Any) -> str:
+def clipped(value: Any, limit: int = MAX_CHARACTERS) -> str:
     """A value as text. A long one loses its middle, since an answer and an error's cause come last."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if (extra := len(text) - MAX_CHARACTERS) <= 0:
+    if (extra := len(text) - limit) <= 0:
         return text
-    half = MAX_CHARACTERS // 2
-    return f"{text[:half]}\n[… {extra:,} characters left out …]\n{text[-half:]}"
+    return f"{text[: limit // 2]}\n[… {extra:,} characters left out …]\n{text[extra + limit // 2 :]}"
 
 
 def finite(value: Any) -> float | None:
@@ -126,86 +115,3 @@ def _find(file: BinaryIO, size: int, step: int) -> Row | None:
     offsets = range(0, size, _BLOCK_BYTES)
     file.seek(offsets[max(bisect_left(offsets, True, key=reached) - 1, 0)])
     return next((row for row in map(parse_step, file) if row and row["step"] >= step), None)
-
-
-def read_groups(folder: Path) -> Row:
-    samples = {}
-    for kind, count in MAX_GROUP_STEPS.items():
-        steps = steps_in(folder / kind)
-        shown = [_read_step(folder / kind / f"step_{step:06}.jsonl", step) for step in spread(steps, count)]
-        samples[kind] = {"total": len(steps), "steps": [step for step in shown if step["groups"]]}
-    return samples
-
-
-def _read_step(path: Path, step: int) -> Row:
-    groups: list[Row] = []
-    characters = episodes = 0
-    more, previous = False, Row()
-    with suppress(FileNotFoundError), path.open("rb") as file:  # A roll-back may have just removed it.
-        while not more and (line := file.readline(_MAX_LINE_BYTES)):
-            more = (
-                file.tell() - len(line) > MAX_READ_BYTES or characters > MAX_STEP_CHARACTERS or episodes >= MAX_EPISODES
-            )
-            if not (record := parse_line(line)):
-                continue
-            continues = bool(groups) and groups[-1]["index"] == finite(record.get("group"))
-            if more:
-                if continues and len(groups) > 1:  # Advantages make sense only in a whole group.
-                    groups.pop()
-                elif continues:
-                    groups[-1]["cut"] = True
-                break
-            if not continues:
-                groups.append(_group(record))
-                characters += _size(groups[-1]["prompt"])
-            if continues and "episode" in record and record["episode"] == previous.get("episode"):  # A further sample.
-                previous |= {name: [*previous.get(name, ()), *record.get(name, ())] for name in _OF_EACH_TOKEN}
-                groups[-1]["episodes"][-1] = _episode(previous)
-                continue
-            groups[-1]["episodes"].append(episode := _episode(previous := record))
-            characters, episodes = characters + _size(episode["turns"]), episodes + 1
-    return {"step": step, "groups": groups, "more": more}
-
-
-def _group(record: Row) -> Row:
-    target = record.get("target")
-    return {
-        "index": finite(record.get("group")),
-        "prompt": _turns(record.get("prompt", "")),
-        "target": None if target is None else clipped(target),
-        "episodes": [],
-        "cut": False,
-    }
-
-
-def _episode(record: Row) -> Row:
-    # An environment's tokens have null in both.
-    logprobs = [value for value in record.get("logprobs") or () if value is not None]
-    versions = set(record.get("policy_versions") or ()) - {None}
-    return {
-        "turns": _turns(record.get("messages") or record.get("response", "")),
-        "reward": finite(record.get("reward")),
-        "advantage": finite(record.get("advantage")),
-        "truncated": bool(record.get("truncated")),
-        "tokens": len(logprobs),
-        "logprob": finite(sum(logprobs) / len(logprobs)) if logprobs else None,
-        "versions": [min(versions), max(versions)] if versions else None,
-    }
-
-
-def _turns(content: Any) -> list[tuple[str, str]]:
-    """Each is a role and its text. Plain text has no role."""
-    if not isinstance(content, list) or not all(isinstance(message, dict) for message in content):
-        return [("", clipped(content))]
-    turns = [(clipped(message.get("role", "")), _text(message)) for message in content]
-    if (extra := len(turns) - _MAX_TURNS) > 0:
-        turns[_MAX_TURNS // 2 : -_MAX_TURNS // 2] = [("", f"[… {extra} turns left out …]")]
-    return turns
-
-
-def _text(message: Row) -> str:
-    return "\n".join(clipped(message[key]) for key in ("content", "tool_calls") if message.get(key) not in (None, ""))
-
-
-def _size(turns: list[tuple[str, str]]) -> int:
-    return sum(len(text) for _, text in turns)

@@ -5,24 +5,41 @@ const VALIDATION = "eval/avg_loss";
 const METRICS = [...new Set(runs.flatMap((run) => [...run.curves.metrics.keys()]))].sort();
 const FORGES_PREFIX = /^(reward|eval|rl_trainer|policy|buffer|dataset|faults|weight_sync|checkpoint|moe|environment|dynamic_sampling|\w+_perf)\//;
 const MAX_OWN_CURVES = 3;
+const MAX_NAMED_CURVES = 6;
 const isLoss = (name) => /[/_]loss$/.test(name) && !name.startsWith("eval/");
 // The metrics that an algorithm or a reward has added, with a loss first.
 const OWN = METRICS.filter((name) => name.includes("/") && !FORGES_PREFIX.test(name)).sort((a, b) => isLoss(b) - isLoss(a));
 // For each run, what shows best whether it learns. The trainer's loss comes last, as that of a policy gradient does not.
 const PROGRESS = runs.map((run) => [REWARD, ...OWN, ...METRICS.filter(isLoss)].find((name) => run.curves.metrics.has(name)));
+// Of a set's pass@k, that of the largest k. The mean reward stands for pass@1.
+const kOf = (name) => Number(name.split("@")[1]);
+const PASSES = METRICS.filter((name) => /^eval\/([^/]+\/)?pass@\d+$/.test(name) && kOf(name) > 1)
+  .filter((name, _, all) => !all.some((other) => other.split("@")[0] === name.split("@")[0] && kOf(other) > kOf(name)));
+const named = (pattern, title, names = METRICS) => names.filter((name) => pattern.test(name)).slice(0, MAX_NAMED_CURVES).map((name) => [name, name.replace(pattern, title)]);
+const SETS = named(/^eval\/([^/]+)\/avg_reward$/, "Held-out reward: $1");
+const PARTS = named(/^reward\/evaluate_response\/avg_(?!total_reward$)(.+)_reward$/, "Reward $1, unweighted");
 const TITLES = new Map([
   [REWARD, "Reward"],
   [EVALUATION, "Held-out reward"],
   [VALIDATION, "Validation loss"],
+  ...SETS,
+  ...named(/^eval\/(pass@\d+)$/, "Held-out $1", PASSES),
+  ...named(/^eval\/([^/]+)\/(pass@\d+)$/, "Held-out $2: $1", PASSES),
+  ...named(/^reward\/(?!evaluate_response\/)([^/]+)\/avg_total_reward$/, "Reward on $1"),
+  ...(PARTS.length > 1 ? PARTS : []),
+  ["policy/generate/avg_tokens_generated", "Response length, in tokens"],
+  ["policy/generate/truncated_fraction", "Truncated episodes, as a share"],
+  ["reward/evaluate_response/tied_group_fraction", "Zero-variance groups, as a share"],
+  ["environment/avg_turns", "Turns in an episode"],
+  ["environment/count_tool_errors", "Failed tool calls"],
   ["rl_trainer/kl", "KL to the reference"],
   ["rl_trainer/entropy", "Entropy"],
-  ["policy/generate/avg_tokens_generated", "Response length, in tokens"],
   ["rl_trainer/gen_kl_error", "KL from sampler to trainer"],
   ["rl_trainer/grad_norm", "Gradient norm"],
 ]);
 const titleOf = (name) => TITLES.get(name) ?? (OWN.includes(name) ? name : "Loss");
 const recorded = (names) => [...new Set(names)].filter((name) => METRICS.includes(name));
-const HEADLINES = recorded([...PROGRESS, EVALUATION, VALIDATION]);
+const HEADLINES = recorded([...PROGRESS, EVALUATION, VALIDATION, ...SETS.slice(0, 2).map(([name]) => name)]);
 const CURVES = recorded([...HEADLINES, ...OWN.slice(0, MAX_OWN_CURVES), ...TITLES.keys()]);
 const MAX_MATCHES = 24;
 const DENSE = 60;
@@ -40,11 +57,12 @@ function smoothed(line) {
   });
 }
 
-function drawChart(series, width, smooth) {
+function drawChart(series, width, smooth, isShare) {
   const [height, left, right, top, bottom] = [138, 50, 16, 10, 22];
   const all = series.flatMap(({ line }) => line);
   const values = all.map(([, value]) => value).filter(Number.isFinite);
   let [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
+  if (isShare) [low, high] = [0, Math.max(high, 0.1)];
   const margin = high - low > Math.abs(high) * 1e-9 ? (high - low) * 0.06 : Math.abs(high) * 0.1 || 1;
   [low, high] = [low - margin, high + margin];
   const last = Math.max(1, ...series.map(({ run }) => run.curves.steps.at(-1)));
@@ -98,7 +116,7 @@ function chart(title, name) {
   const plot = series.length ? html("div", svg("svg")) : html("div.empty", "Not recorded");
   // Evaluations are far apart, so a smoothed curve of them would lag by many steps.
   const smooth = view.smoothing > 0 && !name.startsWith("eval/");
-  if (series.length) whenSized(plot, (width) => fill(plot, drawChart(series, width, smooth)));
+  if (series.length) whenSized(plot, (width) => fill(plot, drawChart(series, width, smooth, name.endsWith("_fraction") && TITLES.has(name))));
   const latest = series.length === 1 && html("span.note", `last ${figure(series[0].line.at(-1)[1])}`);
   return html("div.card.chart", html("div.row", html("h3", { title: name }, title), latest), plot);
 }

@@ -7,16 +7,8 @@ const ORDERS = [
   ["widest spread", (group) => -spreadOf(group)],
 ];
 
-function drawTurns(turns, sampled) {
-  return turns.map(([role, text]) => {
-    const unsampled = !sampled || (role && role !== "assistant");
-    return html(`div.turn.${role ? "spoken" : ""}.${unsampled ? "unsampled" : ""}`,
-      role ? html("span.note", role) : null, html("pre", text || html("i.note", "empty")));
-  });
-}
-
-function drawEpisode(episode, largest, scored, trained) {
-  const { reward, advantage, tokens, logprob, versions } = episode;
+function drawEpisode(episode, { largest, scored, trained }, open) {
+  const { reward, rewards, advantage, samples, tokens, logprob, versions } = episode;
   const width = (50 * Math.abs(advantage)) / (largest || 1);
   const bar = html("span", { style: { left: `${advantage < 0 ? 50 - width : 50}%`, width: `${width}%` } });
   const facts = [
@@ -24,24 +16,29 @@ function drawEpisode(episode, largest, scored, trained) {
     versions && `sampled by version ${[...new Set(versions)].join(" to ")}`,
   ];
   return html("tr.episode",
-    scored && html("td.tight", reward === null ? html("span.pill.warn", "no reward") : html("b", figure(reward, 4))),
+    scored && html("td.tight",
+      reward === null ? html("span.pill.warn", "no reward") : html("b", figure(reward, 4)),
+      episode.failed && [" ", html("span.pill.bad", { title: "A reward or the environment failed" }, "failed")],
+      rewards.map(([name, value]) => html("div.part.note", html("span", { title: name }, name), html("span", figure(value, 4))))),
     trained && html(`td.tight.${advantage > 0 ? "good" : advantage < 0 ? "bad" : "note"}`,
       advantage > 0 && "+", figure(advantage), html("span.advantage", bar)),
-    html("td", drawTurns(episode.turns, true)),
+    html("td.response", drawConversation(episode.turns, open)),
     html("td.tight.note", { title: facts.filter(Boolean).join(", ") },
-      whole(tokens), episode.truncated && [" ", html("span.pill.warn", "truncated")]));
+      html("span.tokens", whole(tokens)), episode.truncated && [" ", html("span.pill.warn", "truncated")],
+      samples !== 1 && html("div", samples ? `in ${counted(samples, "sample")}` : "no sample")));
 }
 
-function drawGroup(group, scored, trained) {
+// The best conversation is open at first; or, in a search, those that match.
+function drawGroup(group, scored, trained, sought) {
   const largest = Math.max(...group.episodes.map(({ advantage }) => Math.abs(advantage)));
   const ranked = group.episodes.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
   return [
     html("div.prompt", drawTurns([
-      ...group.prompt.map(([role, text]) => [role || "prompt", text]),
-      ...(group.target === null ? [] : [["target", group.target]]),
+      ...group.prompt.map(([role, name, parts]) => [role || (parts[0][0] === "gap" ? "" : "prompt"), name, parts]),
+      ...(group.target === null ? [] : [["target", "", [["text", group.target]]]]),
     ], false)),
     table([scored && "Reward", trained && "Advantage", "Response", "Tokens"].filter(Boolean),
-      ranked.map((episode) => drawEpisode(episode, largest, scored, trained))),
+      ranked.map((episode, index) => drawEpisode(episode, { largest, scored, trained }, sought ? holds(episode.turns, sought) : !index))),
     trained && !largest && !group.cut && note("Every advantage is 0, so this group's rewards teach nothing."),
     group.cut && note("This group is too large for the page: these are its first episodes."),
   ];
@@ -63,22 +60,21 @@ function showGroups(run) {
   function draw() {
     const { groups, trained, more } = steps[chosen.step];
     const key = ORDERS[chosen.order][1];
-    const holds = (turns) => turns.some(([, text]) => text.toLowerCase().includes(chosen.text));
-    const matches = groups.filter((group) => holds(group.prompt) || group.episodes.some(({ turns }) => holds(turns)));
+    const matches = groups.filter((group) => [group.prompt, ...group.episodes.map(({ turns }) => turns)].some((turns) => holds(turns, chosen.text)));
     const buttons = matches.toSorted((a, b) => key(a) - key(b)).map((group) => {
       function onclick(event) {
         for (const button of buttons) button.setAttribute("aria-pressed", button === event.currentTarget);
-        fill(detail, drawGroup(group, scored, scored && trained));
+        fill(detail, drawGroup(group, scored, scored && trained, chosen.text));
       }
       return html("button", { type: "button", onclick },
-        html("span.line", (group.prompt.at(-1)?.[1] ?? "").slice(0, 200)),
+        html("span.line", excerpt(group.prompt.at(-1))),
         scored && html("span.row", group.episodes.map(({ reward }) => swatch(shade(reward))), html("span.note", figure(mean(rewardsOf(group))))));
     });
     fill(list, buttons.length ? buttons : html("p.note.empty", "No group of this step matches."));
     detail.hidden = !buttons.length;
     buttons[0]?.click();
-    const shown = (kind, noun) => `${whole(run.samples[kind].steps.length)} of ${counted(run.samples[kind].total, noun)}`;
-    fill(left, `The page holds ${shown("rollouts", "training step")} and ${shown("eval", "evaluation")}`,
+    const shown = (kind, noun) => `${whole(new Set(run.samples[kind].steps.map(({ step }) => step)).size)} of ${counted(run.samples[kind].total, noun)}`;
+    fill(left, `The page holds ${shown("rollouts", "training step")}`, run.samples.eval.total > 0 && ` and ${shown("eval", "evaluation")}`,
       more ? `, and of this one the first ${counted(groups.length, "group")}.` : ".");
   }
 
@@ -87,7 +83,7 @@ function showGroups(run) {
     draw();
   };
   section("groups", "Groups", [
-    choice("Step", steps.map(({ step, trained }) => `${whole(step)}${trained ? "" : " (held-out)"}`), set("step"), chosen.step),
+    choice("Step", steps.map(({ step, trained, set: name }) => `${whole(step)}${trained ? "" : ` (held-out${name ? `: ${name}` : ""})`}`), set("step"), chosen.step),
     scored && choice("Order", ORDERS.map(([name]) => name), set("order")),
     html("input", { type: "search", placeholder: "Find text", oninput: (event) => set("text")(event.target.value.toLowerCase()) }),
   ], html("div.browser", list, detail), left);

@@ -1,17 +1,20 @@
 const FAULT_COUNTS = [
-  ["faults/count_skipped_steps", "skipped step", "The loss or the gradient was not finite"],
-  ["reward/evaluate_response/count_errors", "reward error", "A reward raised or crashed"],
-  ["reward/evaluate_response/count_timeouts", "reward timeout", "A reward ran past reward_timeout_s"],
-  ["eval/reward/evaluate_response/count_errors", "held-out reward error", "A reward raised or crashed"],
-  ["eval/reward/evaluate_response/count_timeouts", "held-out reward timeout", "A reward ran past reward_timeout_s"],
-  ["faults/count_failed_checkpoints", "failed checkpoint", "It could not be saved"],
+  [/^faults\/count_skipped_steps$/, "skipped step", "The loss or the gradient was not finite"],
+  [/^reward\/evaluate_response\/count_errors$/, "reward error", "A reward raised or crashed"],
+  [/^reward\/evaluate_response\/count_timeouts$/, "reward timeout", "A reward ran past its time limit"],
+  [/^environment\/count_errors$/, "environment error", "An environment or an agent raised, crashed or timed out"],
+  [/^eval\/([^/]+\/)?reward\/evaluate_response\/count_errors$/, "held-out reward error", "A reward raised or crashed"],
+  [/^eval\/([^/]+\/)?reward\/evaluate_response\/count_timeouts$/, "held-out reward timeout", "A reward ran past its time limit"],
+  [/^eval\/([^/]+\/)?environment\/count_errors$/, "held-out environment error", "An environment or an agent raised, crashed or timed out"],
+  [/^faults\/count_failed_checkpoints$/, "failed checkpoint", "It could not be saved"],
 ];
 const MAX_LISTED_STEPS = 12;
 
 function faultCounts(run) {
-  return FAULT_COUNTS.map(([name, noun, cause]) => {
-    const hits = points(run, name).filter(([, count]) => count > 0);
-    return { noun, cause, steps: hits.map(([step]) => step), total: hits.reduce((sum, [, count]) => sum + count, 0) };
+  return FAULT_COUNTS.map(([pattern, noun, cause]) => {
+    const hits = METRICS.filter((name) => pattern.test(name)).flatMap((name) => points(run, name)).filter(([, count]) => count > 0);
+    const steps = [...new Set(hits.map(([step]) => step))].sort((a, b) => a - b);
+    return { noun, cause, steps, total: hits.reduce((sum, [, count]) => sum + count, 0) };
   }).filter(({ total }) => total);
 }
 

@@ -1,9 +1,13 @@
 const ACTIVITIES = {
   training: ["training", "blue"],
   waiting: ["waiting for a batch", "grey"],
+  loading: ["waiting for a batch", "grey"],
+  rollouts: ["rollouts", "muted"],
   generation: ["generation", "teal"],
+  environment: ["environment", "brown"],
   rewards: ["rewards", "orange"],
   reference: ["reference", "purple"],
+  teacher: ["teacher", "purple"],
   evaluation: ["evaluation", "pink"],
   weights: ["moving weights", "olive"],
   checkpoint: ["copying a checkpoint", "warn"],
@@ -48,7 +52,7 @@ function drawLanes(run, [from, to], width, zoom) {
     const shown = [...rows[index]].filter(([[, , start, end]]) => end > from && start < to);
     let [busy, until] = [0, left];
     for (const [[activity, , start, end]] of shown) {
-      if (activity === "waiting") continue;
+      if (["waiting", "loading"].includes(activity)) continue;
       busy += Math.max(x(end) - Math.max(x(start), until), 0);
       until = Math.max(until, x(end));
     }
@@ -58,7 +62,7 @@ function drawLanes(run, [from, to], width, zoom) {
       shown.map(([[activity, step, start, end], row]) => {
         const [y, length] = [top + row * (pitch - 5), x(end) - x(start)];
         const what = activity === "timer" ? name : ACTIVITIES[activity][0];
-        const labelled = ["training", "generation"].includes(activity) && length > 8 + 7 * String(step).length;
+        const labelled = ["training", "rollouts", "generation", "environment"].includes(activity) && step > 0 && length > 8 + 7 * String(step).length;
         return [
           svg(`rect.span.${activity}.${length < 3 ? "thin" : ""}`, {
             colour: activityColour(activity), x: x(start), y: y + 3, width: Math.max(length, 0.6), height: pitch - 6, rx: 2,
@@ -98,9 +102,9 @@ function drawLanes(run, [from, to], width, zoom) {
       if (x(end) - x(start) > 5 && end - start > 1e-3) zoom([start, end]);
     },
   },
-  ticks(from / seconds, to / seconds, width / 130).map((value) => [
+  ticks(from / seconds, to / seconds, Math.max(width / 130, 3)).map((value) => [
     svg("line.grid", { x1: x(value * seconds), x2: x(value * seconds), y1: 0, y2: bottom }),
-    svg("text", { x: x(value * seconds), y: bottom + 14, "text-anchor": "middle" }, `${figure(value, 8)} ${unit}`),
+    x(value * seconds) < width - right - 8 && svg("text", { x: x(value * seconds), y: bottom + 14, "text-anchor": "middle" }, `${figure(value, 8)} ${unit}`),
   ]),
   svg("text", { x: width, y: bottom + 14, "text-anchor": "end" }, "busy"),
   lanes.map(drawLane),
@@ -111,7 +115,7 @@ function drawLanes(run, [from, to], width, zoom) {
 }
 
 function showTimeline(run) {
-  const { lanes, seconds, shares, bottleneck, cut, launches } = run.timeline;
+  const { lanes, seconds, shares, bottleneck, advice, cut, launches } = run.timeline;
   if (!lanes.length) {
     return section("timeline", "Timeline", [], html("div.card", note("No timers were recorded: they are off, or the run has not got that far.")));
   }
@@ -127,12 +131,14 @@ function showTimeline(run) {
   const parts = Object.entries(shares).filter(([, share]) => share >= 0.005);
   section("timeline", "Timeline", [html("span.note", "Drag to zoom"), reset], html("div.card.stack",
     bottleneck ? html("p.bottleneck", bottleneck) : note("No step has been trained yet, so there is no bottleneck to name."),
+    advice.length > 0 && html("ul.advice", advice.map((text) => html("li", text))),
     bottleneck && [
       html("div.shares", parts.map(([cause, share]) => html("span", { colour: activityColour(cause), style: { flex: share } }))),
       html("div.row.note", "The trainer's time:", parts.map(([cause, share]) =>
         html("span", swatch(activityColour(cause)), `${ACTIVITIES[cause][0]} ${Math.round(share * 100)}%`))),
     ],
     whenSized(plot, () => zoom(range)),
+    lanes.some(({ name }) => name === "environment") && note("A bar lasts while any episode of its step is at that stage, so the lanes overlap; the shares above allow for that."),
     cut && note(`The timeline and the bottleneck cover only the latest ${duration(seconds)} of the run.`),
     launches.length > 1 && note("A dashed line marks a resume; the time between the two commands is left out.")));
 }
