@@ -1,5 +1,6 @@
 """Whole runs of the command, on a tiny model."""
 
+import json
 from itertools import groupby
 from statistics import fmean
 
@@ -94,6 +95,7 @@ def test_a_run_leaves_a_report_of_what_each_role_did(on_policy):
     timer = "main_perf/continuous_training/train_step/duration_avg_s"
     assert trained == pytest.approx({row["step"]: row[timer] for row in run.metrics()[1:]}, abs=1e-3)
     assert "is the bottleneck" in report["timeline"]["bottleneck"]
+    assert json.loads((run.folder / "placement.json").read_text())["chosen"]["policy.engine"] == "torch"
 
 
 def test_every_step_has_every_metric(on_policy):

@@ -62,7 +62,7 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
     elsewhere = "choose another output_dir, or delete it"
     if not status and not checkpoint:
         ours = ("model", "rollouts", "eval", disk.FOLDER, "config.yaml", "metrics.jsonl", "status.json")
-        if taken := [name for name in (*ours, "report.html", DIGESTS) if (folder / name).exists()]:
+        if taken := [name for name in (*ours, "report.html", "placement.json", DIGESTS) if (folder / name).exists()]:
             raise InputError(f"output_dir={folder} already holds {' and '.join(taken)}, but no run; {elsewhere}")
         return False
     if not _has_trained(folder):

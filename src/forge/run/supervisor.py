@@ -173,6 +173,7 @@ class Supervisor:
         for name, hosts in () if cluster.is_local else meshes.items():
             self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
         self.plan = on_hosts(self.plan, cluster.own_host, meshes)
+        self._folder.write_placement(self.plan.config, self.plan.assignment)
         self._provisioner.reserve(
             allocation for role in self.plan.assignment.roles.values() for allocation in role.all_allocations
         )
