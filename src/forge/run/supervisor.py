@@ -167,6 +167,7 @@ class Supervisor:
 
     async def _get_hosts(self) -> None:
         self.plan = await get_hosts(self.plan, self._provisioner, self._console)
+        self._folder.write_placement(self.plan.config, self.plan.assignment)
         self.logger.progressed = time.monotonic()
 
     async def _start(self, scaler: Requests) -> None:
