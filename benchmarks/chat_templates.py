@@ -1,6 +1,6 @@
-"""Checks GRPO's prompts and SFT's masks on real chat templates, against references that share no code with Forge.
+"""Checks prompts, masks and tool calls on real chat templates, against references that share no code with Forge.
 
-    python -m benchmarks.chat_templates [FOLDER] [--only=qwen] [--why]
+    python -m benchmarks.chat_templates [FOLDER] [--only=qwen] [--tools] [--why]
 
 FOLDER holds `.jinja` files. The default is the installed TRL's, where `x_training.jinja` marks the answers of
 `x.jinja` with `{% generation %}`. Forge reads each conversation from a file, stored as a log would store it. Every
@@ -11,12 +11,17 @@ text in it is a sentinel, so the references need no knowledge of a template:
   next, has all of that turn's sentinels and no others, and ends with the token that ends the twin's marked span,
   or, with no twin that ends turns alike, the last control token of the turn.
 - A refusal is true if `apply_chat_template` fails, loses a sentinel, or does not write the answer after its prompt.
+- In a conversation with tools, the model says what the template writes for each turn. Forge must read that turn back,
+  and each prompt's ids are those of `apply_chat_template`: in Forge's own `loop`, and for an `agent`. Where the turn is
+  `respelt` in other tokens, they are kept exactly if the next prompt has its text. `--tools` checks only this.
 
 It exits with 1 if a result is wrong or a refusal untrue.
 """
 
 import argparse
 import json
+import logging
+import os
 import re
 import sys
 import tempfile
@@ -28,11 +33,16 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.utils import get_json_schema
 
-from forge.config.schema import DatasetConfig
+from forge.config.schema import DatasetConfig, EnvironmentConfig
+from forge.data.chat_format import ChatFormat
 from forge.data.conversations import read_conversations
 from forge.data.masking import Masker
 from forge.data.prompts import PromptSet
+from forge.data.rows import Row
+from forge.data.tokenizer import describe_tools
+from forge.data.transcript import Transcript
 from forge.errors import InputError
 
 SENTINEL = re.compile(r"[A-Z]+\d7Z")
@@ -71,6 +81,23 @@ CONVERSATIONS = {
 # the text that the template wrote.
 PROMPTS = {name: turns[:-1] for name, turns in CONVERSATIONS.items() if name != "inline"}
 PROMPTS |= {"started": SINGLE, "templated": SINGLE[:1]}
+WAYS = ("loop", "agent", "respelt")
+ARGUMENTS = (
+    {"city": "ARGUMENT17Z", "code": "007", "days": 3, "metric": True, "extra": {"hours": [6, 1.5]}},
+    {"city": "ARGUMENT27Z", "code": "true", "days": -1, "metric": False, "extra": {}},
+)
+
+
+def forecast(city: str, code: str, days: int, metric: bool, extra: dict):
+    """SCHEMA17Z
+
+    Args:
+        city: A city.
+        code: Its postal code.
+        days: How many days.
+        metric: Whether to use metric units.
+        extra: Anything else.
+    """
 
 
 def make_tokenizer(template):
@@ -100,7 +127,7 @@ def render(tokenizer, turns, variables, **options):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
         with suppress(Exception):
             text = tokenizer.apply_chat_template(messages, tokenize=False, **variables, **options)
-            if "{'" not in text:  # Python's notation is no form that a template takes.
+            if "{'city" not in text and "{'type" not in text:  # Python's notation is no form that a template takes.
                 results.append(text)
     return max(results, key=lambda text: len(sentinels(text)), default=None)
 
@@ -202,6 +229,158 @@ def check_mask(tokenizer, twin, name, variables, folder):
     return "ok", ""
 
 
+class ToolConversation:
+    """Calls, their results, an answer and a further question, and the text that transformers makes of them."""
+
+    def __init__(self, tokenizer, variables):
+        self.tokenizer, self.variables, self.tools = tokenizer, variables, [get_json_schema(forecast)]
+        self.instructions = ""
+        self.lists_tools = "SCHEMA17Z" in self.written(SINGLE[:1])
+        self.writes_calls = "ARGUMENT17Z" in self.written(self.turns(1)[:2])
+        count = 2 if "ARGUMENT27Z" in self.written(self.turns(2)[:2]) or not self.writes_calls else 1
+        self.messages = self.turns(count)
+
+    def turns(self, count):
+        functions = [{"name": "forecast", "arguments": arguments} for arguments in ARGUMENTS[:count]]
+        calls = [{"id": f"call0000{n}", "type": "function", "function": one} for n, one in enumerate(functions)]
+        results = [turn("tool", n, name="forecast", tool_call_id=call["id"]) for n, call in enumerate(calls)]
+        return [
+            turn("user", 1),
+            turn("assistant", 1, content="", tool_calls=calls),
+            *results,
+            turn("assistant", 1),
+            turn("user", 2),
+        ]
+
+    def written(self, turns, **options):
+        tools = {} if self.instructions else {"tools": self.tools}
+        return render(self.tokenizer, turns, self.variables | tools, **options) or ""
+
+    def text(self, turns, **options):
+        """With what the template has no place for as text, in the way of docs/chat_formats.md."""
+        turns = [dict(message) for message in turns]
+        for message in turns:
+            if not self.writes_calls and (calls := message.pop("tool_calls", None)):
+                message["content"] = "\n".join(f"<tool_call>{json.dumps(one['function'])}</tool_call>" for one in calls)
+        first = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        if first and not is_whole(self.written(first + turns[:1]), first, {}):
+            first, turns[0]["content"] = [], f"{self.instructions}\n\n{turns[0]['content']}"
+        results = [message for message in turns if message["role"] == "tool"]
+        if results and not is_whole(self.written(first + turns, **options), results, {}):
+            tagged = "\n\n".join(f"<tool_response>\n{one['content']}\n</tool_response>" for one in results)
+            turns[2 : 2 + len(results)] = [{"role": "user", "content": tagged}]
+        return self.written(first + turns, **options)
+
+    def sampled(self, index, prompt):
+        """What the template writes for a turn, with reasoning if it has a place there, and then what comes next."""
+        plain, thought = self.messages[index], f"THOUGHT{index}7Z"
+        text = self.text([*self.messages[:index], plain | {"reasoning_content": thought}])
+        opens = prompt.rstrip().endswith(("<think>", "<|channel>thought"))
+        if thought in text and opens and not text.startswith(prompt):
+            text = prompt + text[text.index(thought) :]
+        if not (thought in text and text.startswith(prompt)):
+            text = self.text(self.messages[: index + 1])
+        # A generation prompt may end with what the turn lacks once it is history.
+        last = SENTINEL.findall(prompt)[-1]
+        tail, text = prompt.rpartition(last)[2], text.rpartition(last)[2]
+        said = text[len(re.sub(r"<[^<>]*$", "", os.path.commonprefix([tail, text]))) :]  # noqa: RUF071
+        if prompt.rstrip().endswith("<think>") and "</think>" not in said:
+            said = f"{thought}</think>{said}"
+        if thought in said:
+            plain["reasoning_content"] = thought
+        if not CONTROL_TOKEN.search(SENTINEL.split(said)[-1]):  # GLM's writes no end: the model opens the next message.
+            later = self.text(self.messages[: index + 2]).rpartition(SENTINEL.findall(said)[-1])[2]
+            said += "".join(CONTROL_TOKEN.findall(later)[:1])
+        return said
+
+
+def until_stop(chat, ids):
+    """The ids that an engine would sample, or None if it would not stop."""
+    for count in range(1, len(ids) + 1):
+        if ids[count - 1] in chat.stop_ids or (
+            chat.stop_strings and chat.tokenizer.decode(ids[:count]).endswith(chat.stop_strings)
+        ):
+            return ids[:count]
+    return None
+
+
+def check_tools(tokenizer, variables):
+    """The verdict for each of `WAYS`."""
+    try:
+        tools = describe_tools(tokenizer, EnvironmentConfig(["benchmarks.chat_templates:forecast"]), variables)
+    except InputError as error:
+        # True only if the template writes calls, and not as the JSON that Forge has always read.
+        own = ToolConversation(tokenizer, variables)
+        text = own.written(own.messages[:2]).rpartition("USER17Z")[2]
+        is_true = own.writes_calls and '"name": "forecast"' not in text
+        return dict.fromkeys(WAYS, ("refused" if is_true else "WRONG", str(error)))
+    chat, results = ChatFormat(tokenizer, variables, stop_ids=[tokenizer.eos_token_id]), {}
+    for way in WAYS:
+        try:
+            fault = converse(ToolConversation(tokenizer, variables), chat, tools, way)
+        except InputError as error:
+            fault = str(error)
+        results[way] = ("WRONG", fault) if fault else ("ok", "")
+    return results
+
+
+def converse(own, chat, tools, way):
+    """What goes wrong in the conversation, if anything does."""
+    tokenizer, transcript, messages = own.tokenizer, Transcript(chat), own.messages
+    sent = messages[:1]
+    row = Row(sent[0]["content"], None, {}, "")
+    context = transcript.of_row(row, None, tools) if way == "loop" else transcript.prompt(sent, own.tools)
+    if not own.lists_tools:
+        found = re.search("You can call.*SCHEMA17Z.*end your turn.", tokenizer.decode(context.ids), re.DOTALL)
+        own.instructions = found[0] if found else "SCHEMA17Z"
+    earlier = [("", [])]
+    for index, end in ((1, len(messages) - 2), (len(messages) - 2, len(messages)), (len(messages), None)):
+        prompt = own.text(messages[:index], add_generation_prompt=True)
+        before, ids = [one for one in earlier if prompt.startswith(one[0])][-1 if way == "respelt" else 0]
+        ids = ids + tokenizer.encode(prompt[len(before) :], add_special_tokens=False)
+        if list(context.ids) != ids or not is_whole(prompt, [messages[:index], own.tools], {}):
+            text = tokenizer.decode(context.ids)
+            start = max(0, len(os.path.commonprefix([text, prompt])) - 80)  # noqa: RUF071
+            return f"the prompt has {text[start:]!r} for " + (
+                "other tokens" if text == prompt else repr(prompt[start:])
+            )
+        if end is None:
+            break
+        said, meant = own.sampled(index, prompt), messages[index]
+        pieces = re.split("(?<=7)(?=Z)", said) if way == "respelt" else [said]
+        sampled = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
+        if not (sampled := until_stop(chat, sampled)):
+            return f"sampling would not stop in {said!r}"
+        read = transcript.read(context, sampled)
+        message = json.loads(json.dumps(read.message))
+        calls = [{"name": call.name, "arguments": call.arguments} for call in read.reply.calls if not call.error]
+        actual = [(message["content"] or "").strip(), message.get("reasoning_content"), calls]
+        wanted = [
+            meant["content"],
+            meant.get("reasoning_content"),
+            [one["function"] for one in meant.get("tool_calls", [])],
+        ]
+        if json.dumps(actual, sort_keys=True) != json.dumps(wanted, sort_keys=True):
+            return f"{said!r} is read as {message}"
+        following = messages[index + 1 : end]
+        for call, stored, result in zip(read.reply.calls, meant.get("tool_calls", []), following, strict=False):
+            stored["id"] = result["tool_call_id"] = call.id
+        sent = [*sent, message, *({key: one[key] for key in one.keys() - {"name"}} for one in following)]
+        context = transcript.follow(read, following) if way == "loop" else transcript.prompt(sent, own.tools)
+        earlier.append((prompt + tokenizer.decode(sampled), ids + sampled))
+    return None
+
+
+def check_tool_calls(path):
+    """Each way's worst verdict, with any switch for reasoning on and off."""
+    tokenizer = make_tokenizer(template := path.read_text())
+    tokenizer.add_tokens(["7Z"])  # So that there are two ways to spell a sentinel.
+    switches = [{"enable_thinking": on} for on in (True, False)] if "enable_thinking" in template else [{}]
+    results = [check_tools(tokenizer, variables) for variables in switches]
+    order = ["WRONG", "refused", "ok"]
+    return {f"tools {way}": min((one[way] for one in results), key=lambda one: order.index(one[0])) for way in WAYS}
+
+
 def check_template(path, folder):
     """Each check's verdict and its detail. A switch for reasoning suits the answers, or for `single` is left unset."""
     template, twin_path = path.read_text(), path.with_stem(f"{path.stem}_training")
@@ -221,6 +400,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--only", default="", help="check the templates whose names match this regular expression")
+    parser.add_argument("--tools", action="store_true", help="check only the conversation with tools")
     parser.add_argument("--why", action="store_true", help="print each refusal's message")
     arguments = parser.parse_args(argv)
     if not (arguments.folder or (trl := find_spec("trl"))):
@@ -230,12 +410,13 @@ def main(argv=None):
     if not (paths := [path for path in paths if re.search(arguments.only, path.stem)]):
         parser.error(f"{templates} has no such template")
 
-    print(f"{'':26}{'GRPO':{10 * len(PROMPTS)}}SFT")
-    print(f"{'':26}" + "".join(f"{name:10}" for name in [*PROMPTS, *CONVERSATIONS]).rstrip())
+    groups = {"tools": WAYS} if arguments.tools else {"GRPO": PROMPTS, "SFT": CONVERSATIONS, "tools": WAYS}
+    print(f"{'':26}" + "".join(f"{group:{10 * len(names)}}" for group, names in groups.items()).rstrip())
+    print(f"{'':26}" + "".join(f"{name:10}" for names in groups.values() for name in names).rstrip())
     totals, details = {}, []
     with tempfile.TemporaryDirectory() as folder:
         for path in paths:
-            results = check_template(path, Path(folder))
+            results = ({} if arguments.tools else check_template(path, Path(folder))) | check_tool_calls(path)
             print(f"{path.stem:26}" + "".join(f"{verdict:10}" for verdict, _ in results.values()).rstrip(), flush=True)
             for check, (verdict, detail) in results.items():
                 totals.setdefault(check, Counter())[verdict] += 1
@@ -249,4 +430,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    logging.getLogger("forge").setLevel(logging.ERROR)  # It warns of each template that takes no tools.
     sys.exit(main())

@@ -1,19 +1,17 @@
-"""A model's chat format: where its turns end, and how it marks reasoning and tool calls.
+"""A model's chat format: where its turns end, and how it marks reasoning.
 
 The format is read off the model's own chat template, by rendering trial conversations with placeholders for content.
-`tokenizer.parse_response` cannot do this: it needs a response template, which few tokenizers have.
 """
 
-import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from forge.environments import Reply, ToolCall
+from forge.environments import Reply
 from forge.errors import InputError
 
 _QUESTION, _ANSWER, _THOUGHT, _NEXT, _TOOL = "FORGE7ASK", "FORGE7ANSWER", "FORGE7THOUGHT", "FORGE7NEXT", "FORGE7TOOL"
@@ -25,8 +23,6 @@ _CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "name": _TOOL, "tool_call_id": _CALL["id"], "content": _NEXT}
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_CALL_TAG = "<tool_call>"
-_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +50,20 @@ class Delimiters:
     """What starts the answer, in a format that writes it as a message of its own."""
 
 
+@dataclass(frozen=True)
+class Parts:
+    """The text of a turn, taken apart at its reasoning."""
+
+    whole: str
+    thoughts: list[str]
+    answer: str
+    """What follows the last reasoning, if that is closed."""
+    spoken: str
+    """Where tool calls may be: the answer, and in a format with several messages a turn, those before it too."""
+    unspoken: str
+    """The rest, with its delimiters."""
+
+
 _THINK = Delimiters("<think>", "</think>")
 # Many templates never write reasoning, though their models do, so trials cannot find these.
 _KNOWN = (
@@ -79,15 +89,19 @@ class ChatFormat:
         visible: Collection[str] = (),
         parser: str | None = None,
     ) -> None:
-        """`stop_ids` are the model's own. A reply has no special tokens but `<think>`'s and those in `visible`."""
-        self._tokenizer = self.tokenizer = tokenizer
-        self.variables = variables or {}
+        """`stop_ids` are the model's own. A reply has no special tokens but `<think>`'s and those in `visible`.
+
+        `parser` is the config's `tool_parser`.
+        """
+        self.tokenizer, self.variables, self.parser = tokenizer, variables or {}, parser
         self._trials = trials = _Trials(tokenizer, variables)
+        self.special, self.markers = frozenset(trials.special), trials.markers
         self._end = trials.turn_end()
         self.stop_ids = frozenset((*stop_ids, *self._end.token_ids))
         self.stop_strings = (self._end.text,) if self._end.text else ()
         self._generation_prompt = trials.render(add_generation_prompt=True)
-        self._call_tags = {_CALL_TAG, *trials.call_tags()}
+        ends = (*tokenizer.convert_ids_to_tokens(list(self._end.token_ids)), *self.stop_strings)
+        self._any_end = re.compile("|".join(map(re.escape, ends)) or "(?!)")
         self._styles = trials.reasoning_styles()
         patterns = [self._pattern(text) for style in self._styles for text in (style.opening, style.closing)]
         self._delimiter = re.compile("|".join(f"({pattern})" for pattern in patterns))
@@ -95,14 +109,21 @@ class ChatFormat:
         def special(texts: Collection[str]) -> set[str]:
             return {marker for text in texts for marker in trials.markers(text)} & trials.special
 
-        shown = special([*astuple(_THINK), *visible])
+        self._shown = special([*astuple(_THINK), *visible])
         # These are decoded to find the parts of a reply, and taken out afterwards.
-        self._structural = special([*self._call_tags, *(text for one in self._styles for text in astuple(one))]) - shown
-        self._hidden_ids = frozenset(tokenizer.convert_tokens_to_ids([*trials.special - self._structural - shown]))
+        self._structural = special([text for one in self._styles for text in astuple(one)]) - self._shown
+        hidden = [*trials.special - self._structural - self._shown]
+        self._hidden = dict(zip(tokenizer.convert_tokens_to_ids(hidden), hidden, strict=True))
+
+    def special_in(self, text: str) -> frozenset[str]:
+        return frozenset(token for token in self.special if token in text)
 
     def open_reasoning(self, prompt_ids: Sequence[int]) -> Delimiters | None:
         """The delimiters of the reasoning that a prompt leaves open, by its template or by a started turn."""
-        prompt = self._tokenizer.decode(list(prompt_ids))
+        return self.opened_by(self.tokenizer.decode(list(prompt_ids)))
+
+    def opened_by(self, prompt: str) -> Delimiters | None:
+        """As `open_reasoning`, from the prompt's text."""
         for style in self._styles:
             _, opening, rest = prompt.rpartition(style.opening)
             if not opening or style.closing in rest:
@@ -119,46 +140,50 @@ class ChatFormat:
                 return style
         return None
 
-    def read(self, token_ids: Sequence[int], opened: Delimiters | None = None, tools: Collection[str] = ()) -> Reply:
-        """The parts of a sampled turn. `opened` is its prompt's `open_reasoning`, and `tools` are those on offer."""
+    def read(self, token_ids: Sequence[int], opened: Delimiters | None = None) -> Reply:
+        """The parts of a sampled turn. `opened` is its prompt's `open_reasoning`."""
+        parts = self.parts(self.decode(token_ids), opened)
+        reasoning = "\n".join(self.cleaned(thought).strip() for thought in parts.thoughts).strip()
+        return Reply(self.cleaned(parts.whole), self.cleaned(parts.answer), reasoning)
+
+    def decode(self, token_ids: Sequence[int], kept: Collection[str] = ()) -> str:
+        """A sampled turn's text, with those special tokens that mark its reasoning or are `kept`."""
         # The stop token is trained, but it is no part of the answer.
         if token_ids and token_ids[-1] in self.stop_ids:
             token_ids = token_ids[:-1]
-        text = self._tokenizer.decode([token for token in token_ids if token not in self._hidden_ids])
-        if self._end.text:
-            text = text.partition(self._end.text)[0]
-        whole, thoughts, answer = self._split(text, opened)
-        for marker in reversed(self._trials.markers(self._end.closing)):
-            answer = answer.removesuffix(marker)
-        return Reply(
-            self._cleaned(whole),
-            self._cleaned(answer),
-            "\n".join(self._cleaned(thought).strip() for thought in thoughts).strip(),
-            tuple(self.find_calls(answer, tools)) if tools else (),
-        )
+        text = self.tokenizer.decode([one for one in token_ids if one not in self._hidden or self._hidden[one] in kept])
+        return text.partition(self._end.text)[0] if self._end.text else text
 
-    def _split(self, text: str, opened: Delimiters | None) -> tuple[str, list[str], str]:
-        """The whole text, each stretch of reasoning, and the answer: what follows the last, if that is closed."""
+    def parts(self, text: str, opened: Delimiters | None = None) -> Parts:
         whole, thoughts, done, closed = "", [], 0, False
+        spoken = unspoken = ""
         for match in self._delimiter.finditer(text):
             index, closes = divmod((match.lastindex or 1) - 1, 2)
             if opened and (self._styles[index] != opened or not closes):
                 continue
             before, done = text[done : match.start()], match.end()
+            if self._styles[index].answer_header and closes and not opened:
+                spoken += before + match[0]
+            else:
+                unspoken += before + match[0]
             thoughts += [before] * (opened is not None)
             opened, closed = None if closes else self._styles[index], True
             # Delimiters that would vanish with the special tokens are written as the usual tags.
-            vanishes = self._cleaned(match[0]) != match[0]
+            vanishes = self.cleaned(match[0]) != match[0]
             whole += before + (astuple(_THINK)[closes] if vanishes else match[0])
         rest = text[done:]
         if opened:
-            return whole + rest, [*thoughts, rest], ""
+            return Parts(whole + rest, [*thoughts, rest], "", spoken, unspoken + rest)
         for header in filter(None, (style.answer_header for style in self._styles)):
             if found := re.match(rf"\s*{self._pattern(header)}", rest):
                 rest = rest[found.end() :]
             elif closed and header.startswith(rest.strip()):  # Truncated within the header.
                 rest = ""
-        return whole + rest, thoughts, rest.lstrip("\r\n") if closed else rest
+        answer = rest.lstrip("\r\n") if closed else rest
+        unspoken += rest.removesuffix(answer)
+        for marker in reversed(self._trials.markers(self._end.closing)):
+            answer = answer.removesuffix(marker)
+        return Parts(whole + rest, thoughts, answer, spoken + answer, unspoken)
 
     def _pattern(self, delimiter: str) -> str:
         """A header may have more before its last marker, as gpt-oss's has a recipient or a content type."""
@@ -166,30 +191,39 @@ class ChatFormat:
         more = r"\b.{0,80}?" if head[-1:].isalnum() and not tail else ""
         return re.escape(head) + more + re.escape(last + tail)
 
-    def _cleaned(self, text: str) -> str:
-        for marker in self._structural:
+    def cleaned(self, text: str, kept: Collection[str] = ()) -> str:
+        """The text without the special tokens that `decode` left in it."""
+        for marker in {*self._structural, *kept} - self._shown:
             text = text.replace(marker, "")
         return text
 
-    def find_calls(self, answer: str, tools: Collection[str]) -> list[ToolCall]:
-        """The tool calls in an answer. A call's tag with nothing readable in it is a call without a name."""
-        outside, *tagged = re.split("|".join(map(re.escape, self._call_tags)), answer)
-        calls = [*_untagged_calls(outside, tools)]
-        for text in tagged:
-            inside, _, outside = text.partition("</tool_call>")
-            calls += [_call(found) for found, _, _ in _objects(inside) if _is_call(found)] or [ToolCall("", None)]
-            calls += _untagged_calls(outside, tools)
-        return calls
+    def first_turn(self, text: str) -> str:
+        """The start of a template's text, up to where sampling would stop."""
+        return self._any_end.split(text, maxsplit=1)[0]
 
-    def offers(self, schemas: list[dict[str, Any]]) -> bool:
-        """Whether the template writes tools into the prompt."""
-        return schemas[0]["function"]["name"] in self._trials.write([], tools=schemas)
+    def after_turn(
+        self, turn_ids: Sequence[int], text: str, says_the_same: Callable[[str], bool]
+    ) -> tuple[int, ...] | None:
+        """The ids of what follows a sampled turn in a template's `text`, or None if that starts with another turn.
 
-    def reads_own_calls(self, schemas: list[dict[str, Any]]) -> bool:
-        """Whether `find_calls` reads a call as the template writes it, if it writes one."""
-        call = ToolCall(schemas[0]["function"]["name"], {"value": _ANSWER})
-        text = self._trials.write([_CALLED | {"tool_calls": [_CALL | {"function": asdict(call)}]}], tools=schemas)
-        return _ANSWER not in text or call in self.find_calls(text.partition(_QUESTION)[2], [call.name])
+        `says_the_same` judges a turn that is not the sampled one to the letter.
+        """
+        sampled = self.tokenizer.decode(list(turn_ids))
+        stop = self.tokenizer.decode(list(turn_ids[-1:])) if turn_ids and turn_ids[-1] in self.stop_ids else ""
+        is_named = stop in self.special and stop in str(self.tokenizer.chat_template)
+        is_own = bool(is_named or self._any_end.fullmatch(stop))
+        if is_own and text.startswith(sampled):
+            return self._encode_after(stop + text[len(sampled) :], len(stop))
+        if not (end := self._any_end.search(text)):  # A template may end turns with plain text.
+            said = sampled.removesuffix(stop)
+            is_shown = not is_own and not self._end.token_ids and text.startswith(said)
+            return self._encode_after(text[len(said) :], 0) if is_shown else None
+        # Some end only the last turn with the token that the model samples, as gpt-oss's and Olmo's do.
+        if (is_own and end[0] != stop) or not says_the_same(text[: end.start()]):
+            return None
+        closes = self._end.closing and text.endswith(self._end.closing, 0, end.end())
+        rest = text[end.end() - len(self._end.closing) if closes else end.start() :]
+        return self._encode_after(rest, self._already_said(turn_ids, rest))
 
     def between_turns(
         self, turn_ids: Sequence[int], messages: Sequence[dict[str, Any]], **options: Any
@@ -203,8 +237,10 @@ class ChatFormat:
         if _ANSWER not in marked or _NEXT not in marked:
             raise InputError(f"the chat template drops earlier turns, or messages of the role {messages[-1]['role']}")
         text = self._trials.write([_ANSWERED, *messages], add_generation_prompt=True, **options).partition(_ANSWER)[2]
-        said = self._already_said(turn_ids, text)
-        # A tokenizer may put a space before a text, so the rest is encoded after what precedes it.
+        return self._encode_after(text, self._already_said(turn_ids, text))
+
+    def _encode_after(self, text: str, said: int) -> tuple[int, ...]:
+        """The ids of `text[said:]`. A tokenizer may put a space before a text, so they are encoded after others."""
         ids, known = (self._encode(_ANSWER + part) for part in (text, text[:said]))
         return tuple(ids[len(known) :] if ids[: len(known)] == known else self._encode(text[said:]))
 
@@ -214,20 +250,20 @@ class ChatFormat:
         spans = self._trials.spans(text)
         closing = spans[: len(ends)][-1][1] if ends and spans else 0
         if turn_ids and turn_ids[-1] in self.stop_ids:
-            stop = self._tokenizer.decode([turn_ids[-1]])
+            stop = self.tokenizer.decode([turn_ids[-1]])
             if stop and (stop in text[:closing] or text.lstrip().startswith(stop)):
                 return text.index(stop) + len(stop)
             # The format may have several ends, as gpt-oss's and Llama's have. Any other stop token is none of them.
-            named = stop not in text and stop in str(self._tokenizer.chat_template)
+            named = stop not in text and stop in str(self.tokenizer.chat_template)
             return closing if named or turn_ids[-1] in self._end.token_ids else 0
         # A stop string may be, or reach into, what the template writes next.
-        tail = self._tokenizer.decode(list(turn_ids[-64:]))
+        tail = self.tokenizer.decode(list(turn_ids[-64:]))
         cuts = (cut for cut in range(len(tail), 0, -1) if cut <= len(text) and tail.endswith(text[:cut]))
         said = next((cut for cut in cuts if not any(start < cut < stop for start, stop in spans)), 0)
         return max(said, closing) if self._end.text and self._end.text in tail else said
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
 
 def find_turn_end(tokenizer: Any, variables: dict[str, Any] | None = None) -> TurnEnd:
@@ -330,12 +366,6 @@ class _Trials:
             styles.insert(0, Delimiters(opening, closing, header))
         return styles
 
-    def call_tags(self) -> list[str]:
-        """The marker with which the template starts tool calls, if it has one."""
-        before, called, _ = self.render(_CALLED).partition(_TOOL)
-        usual = {*self.markers(self.render(_ANSWERED) + self.render(_REASONED)), *astuple(_THINK)}
-        return [one for one in self.markers(before) if called and one not in usual][:1]
-
     def _after(self, turn: dict[str, Any], follower: dict[str, Any]) -> tuple[str, str]:
         """What follows the turn's content when it is the last, and when `follower` comes next."""
         earlier = self.render(turn, follower).partition(_ANSWER)[2].partition(_NEXT)[0]
@@ -351,35 +381,3 @@ class _Trials:
         ids = dict(zip(markers, self._tokenizer.convert_tokens_to_ids(markers), strict=True))
         name = self._tokenizer.convert_ids_to_tokens
         return tuple(index for marker, index in ids.items() if index is not None and name(index) == marker)
-
-
-def _untagged_calls(text: str, tools: Collection[str]) -> Iterator[ToolCall]:
-    """JSON may be the answer itself, so it must be just a call of a tool on offer, and not quoted in a sentence."""
-    for found, start, stop in _objects(text):
-        if _is_call(found) and found["name"] in tools and found.keys() <= _CALL_KEYS:
-            before, after = text[:start].rpartition("\n")[2], text[stop:].partition("\n")[0]
-            if not (re.search(r"\w[ :`]*$", before[-80:]) and re.match(r"[ ,.`]*\w", after)):
-                yield _call(found)
-
-
-def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
-    """Each outermost JSON object, with where it starts and stops. Calls are taken out of OpenAI's wrappers."""
-    stop = 0
-    for match in re.finditer(r'\{\s*"', text):
-        if match.start() >= stop:
-            with suppress(ValueError, RecursionError):
-                found, end = json.JSONDecoder().raw_decode(text, match.start())
-                if _is_call(found) or not found.keys() & {"function", "function_call", "tool_call", "tool_calls"}:
-                    stop = end
-                    yield found, match.start(), end
-
-
-def _is_call(found: dict[str, Any]) -> bool:
-    return isinstance(found.get("name"), str) and ("arguments" in found or "parameters" in found)
-
-
-def _call(found: dict[str, Any]) -> ToolCall:
-    arguments = found["arguments" if "arguments" in found else "parameters"]
-    with suppress(ValueError, TypeError, RecursionError):  # Models that learnt from OpenAI's API write it as a string.
-        arguments = json.loads(arguments)
-    return ToolCall(found["name"], arguments)

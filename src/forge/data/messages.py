@@ -58,6 +58,11 @@ def is_unfinished(message: Message) -> bool:
     return marked or bool(_OPENS_A_BLOCK.search(message["content"][-40:]))
 
 
+def squeezed(text: str) -> str:
+    """The text without white space, which templates put in order."""
+    return "".join(text.split())
+
+
 def _serialised_messages(text: str, speaker: str) -> list[Any] | None:
     """The messages in a JSON text. Other JSON is text to learn or ask about, even with a `role` of another kind."""
     value = decoded(decoded(text))  # A log may have serialised it twice.

@@ -17,7 +17,7 @@ from typing import Any
 import jinja2
 
 from forge.data.chat_format import find_turn_end
-from forge.data.messages import REASONING_FIELDS, ROLES, Message, Messages
+from forge.data.messages import REASONING_FIELDS, ROLES, Message, Messages, squeezed
 from forge.errors import InputError
 
 _MARK = "FORGE7PART"
@@ -35,6 +35,7 @@ _CONTROL_TOKEN = re.compile(  # `<s>old</s>` is HTML.
     r"<[|｜][^<>\s]+>|〈\|\w+\|〉|<s>(?![^<\[\n:]*</s>)|<(?:bos|start_of_turn)>|\[(?:INST|gMASK|SYSTEM_PROMPT)\]"
 )
 _RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
+_REASONING_FIELD = re.compile(rf"""(\w\.|\[['"]|get\(['"])({"|".join(REASONING_FIELDS)})\b""")
 _SPEAKER = re.compile(r"user|assistant|\[INST\]", re.IGNORECASE)
 _QUESTION: Message = {"role": "user", "content": f"{_MARK}Q"}
 _ANSWER: Message = {"role": "assistant", "content": f"{_MARK}A"}
@@ -63,7 +64,7 @@ def unlisted(tools: list[dict[str, Any]] | None, messages: Messages) -> list[dic
     """The tools, unless the system prompt has their schemas already, as in Hermes's data."""
     if not (tools and messages and messages[0]["role"] == "system"):
         return tools
-    system = _squeezed(messages[0]["content"]).replace("'", '"')
+    system = squeezed(messages[0]["content"]).replace("'", '"')
     return None if '"parameters":' in system and all(f'"name":"{tool_name(one)}"' in system for one in tools) else tools
 
 
@@ -87,6 +88,14 @@ class Template:
         self._ends = ends[:2]
         self._logged_ends = tuple(filter(None, (*ends, tokenizer.eos_token)))
 
+    def names(self, word: str) -> bool:
+        return word in self._words
+
+    @cached_property
+    def takes_reasoning(self) -> bool:
+        """Whether the template reads reasoning from a field of a message."""
+        return bool(_REASONING_FIELD.search(str(self._tokenizer.chat_template)))
+
     def without_ends(self, messages: Messages) -> Messages:
         """A new list, in which an answer that was logged with the end of its turn loses it, so that it ends once."""
         messages = list(messages)
@@ -97,12 +106,13 @@ class Template:
                     messages[index] = message = message | {"content": text.removesuffix(end)}
         return messages
 
-    def prompt(self, chat: Chat) -> str:
-        """The text after which the model speaks. It continues a final turn of the assistant."""
+    def prompt(self, chat: Chat, continues: bool = True) -> str:
+        """The text after which the model speaks. If it `continues`, that is within a final turn of the assistant."""
         if (text := self.already_applied(chat)) is not None:
             return text
-        self._check(chat, answered=chat.messages[-1]["role"] == "assistant")
-        if (last := chat.messages[-1])["role"] != "assistant":
+        continues &= (last := chat.messages[-1])["role"] == "assistant"
+        self._check(chat, answered=continues)
+        if not continues:
             return self.render(chat, add_generation_prompt=True)
         if not (started := last["content"].strip()):
             name = next((name for name in REASONING_FIELDS if name in self._words), REASONING_FIELDS[0])
@@ -119,7 +129,7 @@ class Template:
         self._check(chat, answered=True)
         text, answer = self.render(chat), chat.messages[-1]
         for name in ("content", "reasoning_content"):  # DeepSeek-R1's cuts the reasoning out of the content.
-            if (said := answer.get(name, "")) not in text and _squeezed(said) not in _squeezed(text):
+            if (said := answer.get(name, "")) not in text and squeezed(said) not in squeezed(text):
                 raise InputError(
                     f"{chat.source}: the chat template does not write all of message {len(chat.messages)}; "
                     "set chat_template to a Jinja file that does"
@@ -165,14 +175,14 @@ class Template:
         bos, openings, handover = self._frame
         text = last["content"].lstrip()
         if not self._starts_as_applied(text):
-            if not (_CONTROL_TOKEN.search(text) and handover and _squeezed(text).endswith(handover)):
+            if not (_CONTROL_TOKEN.search(text) and handover and squeezed(text).endswith(handover)):
                 return None
             problem = "only its end has been"
-        elif not (handover and handover in _squeezed(text)):
+        elif not (handover and handover in squeezed(text)):
             if not (_CONTROL_TOKEN.match(text) and _SPEAKER.search(text)):
                 return None
             problem = "it lacks this template's generation prompt"
-        elif any(end and _squeezed(end) in _squeezed(text).rpartition(handover)[2] for end in (*self._ends, *openings)):
+        elif any(end and squeezed(end) in squeezed(text).rpartition(handover)[2] for end in (*self._ends, *openings)):
             problem = "its last turn is not an open one of the assistant"
         elif missing := next(self._not_in(text, chat), None):
             problem = f"it lacks {missing}, which can no longer be added"
@@ -183,7 +193,7 @@ class Template:
         )
 
     def _not_in(self, text: str, chat: Chat) -> Iterator[str]:
-        if len(chat.messages) > 1 and _squeezed(chat.messages[0]["content"]) not in _squeezed(text):
+        if len(chat.messages) > 1 and squeezed(chat.messages[0]["content"]) not in squeezed(text):
             yield "the system prompt"
         if any(tool_name(tool) not in text for tool in chat.tools or ()):
             yield "the tools"
@@ -191,7 +201,7 @@ class Template:
             self._check_variables(chat)
             plain, wanted = (self._trial([_QUESTION], own, add_generation_prompt=True) for own in ({}, chat.variables))
             sides = zip(plain.split(_QUESTION["content"]), wanted.split(_QUESTION["content"]), strict=False)
-            if any(old != new and _squeezed(new) not in _squeezed(self._frame[0] + text) for old, new in sides):
+            if any(old != new and squeezed(new) not in squeezed(self._frame[0] + text) for old, new in sides):
                 yield "what chat_template_kwargs ask for"
 
     def _check(self, chat: Chat, answered: bool) -> None:
@@ -312,7 +322,7 @@ class Template:
             later = self._trial([_QUESTION, _ANSWER, _QUESTION], {}).partition(_QUESTION["content"])[2]
             shared = os.path.commonprefix([tail, later.partition(_MARK)[0]])  # noqa: RUF071
             # What follows may depend on whether the model is to reason.
-            handover = re.sub(r"</?think>.*|<$", "", _squeezed(shared))
+            handover = re.sub(r"</?think>.*|<$", "", squeezed(shared))
             system = self._trial([{"role": "system", "content": _MARK}, _QUESTION], {}).partition(_MARK)[0]
             openings += system.removeprefix(bos).split()[:1]
         return bos, tuple(openings), handover
@@ -377,8 +387,3 @@ def _with_arguments(message: Message, change: Callable[[int, Any], Any]) -> Mess
         for number, call in enumerate(message.get("tool_calls", ()))
     ]
     return message | {"tool_calls": calls} if calls else message
-
-
-def _squeezed(text: str) -> str:
-    """The text without white space, which templates put in order."""
-    return "".join(text.split())

@@ -2,7 +2,6 @@
 
 import importlib.util
 import io
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,53 +14,40 @@ from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
 from forge.data.rows import Row
 from forge.data.templating import Chat, Template, check_plain, template_of, tool_name, unlisted
+from forge.data.tool_format import ToolFormat
 from forge.environments import load_tools
 from forge.errors import InputError
 from forge.observability import notice
 
-_INSTRUCTIONS = """You can call these tools:
-{tools}
-To call one, write <tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call> and end your turn."""
-
 
 @dataclass(frozen=True)
 class Tools:
-    """How a prompt tells the model of its tools."""
+    """The run's tools, and how the model is told of them."""
 
     schemas: list[dict[str, Any]]
-    instructions: str | None
-    """The tools' description for the system message, where the template does not take tools."""
-
-    def offered(self, messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """The messages and the further arguments for `apply_chat_template`."""
-        if not self.instructions:
-            return messages, {"tools": self.schemas}
-        if messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.instructions}, *messages], {}
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{self.instructions}"}, *messages[1:]], {}
+    format: ToolFormat
 
 
-def describe_tools(tokenizer: Any, config: EnvironmentConfig, variables: dict[str, Any] | None = None) -> Tools | None:
-    """The run's tools, if it has any. Also refuses a template with which the turns could not go on."""
-    if not config.in_use:
+def describe_tools(
+    tokenizer: Any, config: EnvironmentConfig, variables: dict[str, Any] | None = None, parser: str | None = None
+) -> Tools | None:
+    """The run's tools, if it has any. Also refuses a template or a `parser` with which the turns could not go on."""
+    if not (config.in_use or parser):
         return None
     if not tokenizer.chat_template:
         raise InputError("tools and environments need a chat template, and the tokenizer has none; set chat_template")
-    chat = ChatFormat(tokenizer, variables)
+    tool_format = ToolFormat(chat := ChatFormat(tokenizer, variables, parser=parser))
     if config.fn:
         chat.between_turns((), [{"role": "user", "content": "?"}])
-    if not (schemas := [_schema(name, tool) for name, tool in load_tools(config).items()]):
+    schemas = [_schema(name, tool) for name, tool in load_tools(config).items()]
+    if schemas or parser:
+        tool_format.require_readable()
+    if not schemas:
         return None
-    chat.between_turns((), [{"role": "tool", "name": schemas[0]["function"]["name"], "content": "result"}])
-    if not chat.offers(schemas):
-        notice("the chat template takes no tools, so they are described in the system message")
-        return Tools(schemas, _INSTRUCTIONS.format(tools="\n".join(json.dumps(one["function"]) for one in schemas)))
-    if not chat.reads_own_calls(schemas):
-        raise InputError(
-            "this chat template writes tool calls in another form than a JSON object with name and arguments, "
-            "so Forge would never see one; read them in an environment of your own, or set chat_template"
-        )
-    return Tools(schemas, None)
+    tool_format.require_turns(schemas)
+    if not tool_format.lists_tools:
+        notice("the chat template takes no tools, so they are described in the first message")
+    return Tools(schemas, tool_format)
 
 
 def _schema(name: str, tool: Any) -> dict[str, Any]:
@@ -129,14 +115,20 @@ def encode_prompt(
     variables: Mapping[str, Any] | None = None,
 ) -> tuple[int, ...]:
     """Apply the chat template, with the run's `tools` and `variables`. A tokenizer with none takes text as it is."""
-    chat = row_chat(row, system_prompt, tools, variables)
-    if tokenizer.chat_template:
-        (template := template_of(tokenizer)).check(chat)
-        text = template.prompt(chat)
-    else:
+    return encode_text(tokenizer, prompt_text(tokenizer, _fitted(row, system_prompt, tools, variables)))
+
+
+def prompt_text(tokenizer: Any, chat: Chat, continues: bool = True) -> str:
+    """The text after which the model speaks. If it `continues`, that is within a final turn of the assistant."""
+    if not tokenizer.chat_template:
         check_plain(chat)
-        text = chat.messages[0]["content"]
-    return tuple(tokenizer.encode(text, add_special_tokens=needs_special_tokens(tokenizer, text)))
+        return chat.messages[0]["content"]
+    (template := template_of(tokenizer)).check_role(chat, len(chat.messages) - 1)
+    return template.prompt(chat, continues)
+
+
+def encode_text(tokenizer: Any, prompt: str) -> tuple[int, ...]:
+    return tuple(tokenizer.encode(prompt, add_special_tokens=needs_special_tokens(tokenizer, prompt)))
 
 
 def checked_prompts(
@@ -152,7 +144,7 @@ def checked_prompts(
     passed: set[tuple[str, ...]] = set()
     for row in rows:
         if (shape := _plain_shape(row, template)) not in passed:
-            check(row_chat(row, system_prompt, tools, variables))
+            check(_fitted(row, system_prompt, tools, variables))
             if shape:
                 passed.add(shape)
         yield row
@@ -183,6 +175,10 @@ def row_chat(row: Row, system_prompt: str | None, tools: Tools | None, variables
         if unknown := set(map(tool_name, row.tools)) - set(map(tool_name, tools.schemas)):
             raise InputError(f"{row.source}: the row offers the tool {min(unknown)}, which environment.tools lacks")
     elif tools:
-        messages, options = tools.offered(messages)
-        schemas = options.get("tools")
+        schemas = tools.schemas
     return Chat(messages, row.source, schemas, {**(variables or {}), **row.chat_template_kwargs})
+
+
+def _fitted(row: Row, system_prompt: str | None, tools: Tools | None, variables: Mapping[str, Any] | None) -> Chat:
+    chat = row_chat(row, system_prompt, tools, variables)
+    return tools.format.fitted(chat) if tools else chat
