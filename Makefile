@@ -47,8 +47,9 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
-# TorchStore pins an older torch and Monarch than it needs, so it goes in without its dependencies.
+# TorchStore pins an older torch and Monarch than it needs, so it goes in without its dependencies. So does TRL, of
+# which the tests read only the chat templates.
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install -c constraints.txt -e ".[dev]"
-	$(BIN)/pip install -c constraints.txt --no-deps torchstore pygtrie
+	$(BIN)/pip install -c constraints.txt --no-deps torchstore pygtrie trl
 	touch $@

@@ -1,6 +1,7 @@
 """The check of chat templates passes Forge as it is, and fails each kind of fault that is planted in it."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from benchmarks import chat_templates
 from forge.data.masking import Example, Masker
 from forge.data.templating import Template
+from forge.data.transcript import Transcript
 from forge.errors import InputError
 
 TEMPLATE = (
@@ -32,6 +34,9 @@ FAULTS = {
     "no end of turn": (Masker, "_tokenised", lambda own: [Example(e.token_ids[:-1], e.loss_mask[:-1]) for e in own]),
     "a mask too early": (Masker, "_tokenised", lambda own: [replace(e, loss_mask=early(e.loss_mask)) for e in own]),
     "only the last answer": (Masker, "_chat", lambda own: [replace(one, answers=one.answers[-1:]) for one in own]),
+    "sampled ids encoded again": (Transcript, "_extended", lambda _: None),
+    "a token lost between turns": (Transcript, "_extended", lambda ids: ids[:-1]),
+    "a call that is not seen": (Transcript, "_with_ids", lambda calls: calls[1:]),
 }
 
 
@@ -53,7 +58,14 @@ def test_text_that_the_template_drops_fails_unless_it_is_refused(check, monkeypa
     assert check() == 1
 
 
-def test_real_templates_of_each_family_pass():
-    pytest.importorskip("trl")
-    families = "deepseek_r1_distill|gemma3|gemma4|glm4moe|gptoss|llama3_1|mistral|phi3|qwen2_5|qwen3|smolvlm"
-    assert chat_templates.main([f"--only=^({families})$"]) == 0
+@pytest.mark.skipif(not find_spec("trl"), reason="reads the templates in TRL's wheel")
+def test_real_templates_of_each_family_pass(capsys):
+    families = (
+        "cohere2 deepseek_r1_distill deepseekv3 deepseekv3_v5 deepseekv4_1_flash diffusion_gemma gemma gemma3 gemma4 "
+        "glm4moe glm5 gptoss idefics3 inkling laguna lfm2 lfm2_2_5 llama3 llama3_1 llava_next mistral mistral_large_4 "
+        "muse_glimmer muse_spark nemotron_3_nano olmo3_instruct olmo3_think phi3 phi4 qwen2_5 qwen3 qwen3_5_think "
+        "qwen3_coder smollm2 smolvlm"
+    )
+    assert chat_templates.main([f"--only=^({families.replace(' ', '|')})$"]) == 0
+    (completed,) = (line.split()[-3:] for line in capsys.readouterr().out.splitlines() if line.startswith("ok "))
+    assert completed == [str(len(families.split()))] * 3

@@ -31,3 +31,25 @@ def byte_tokenizer(template, special=None, extra=()):
     special = re.findall(_CONTROL, template or "") if special is None else special
     backend.add_special_tokens(sorted({"<s>", "</s>", *special, *extra}))
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def with_tools(call, before="", after="", result="{{ m.content }}"):
+    """ChatML that lists tools, writes each call `c` as `call`, and keeps reasoning until the user speaks again."""
+    return (
+        "{% for t in tools or [] %}{{ t | tojson }}\n{% endfor %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.reasoning_content and 'user' not in messages[loop.index :] | map(attribute='role') %}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{% if m.role == 'tool' %}" + result + "{% else %}{{ m.content }}{% endif %}"
+        "{% if m.tool_calls %}"
+        + before
+        + "{% for one in m.tool_calls %}{% set c = one.function %}"
+        + call
+        + "{% endfor %}"
+        + after
+        + "{% endif %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+JSON_CALLS = with_tools("<tool_call>{{ c | tojson }}</tool_call>")

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from forge.data.chat_format import ChatFormat
-from forge.environments import ToolCall
 from tests import tiny
 from tests.data.formats import CHANNELS, CHATML, NO_END, OPENS_THINK, byte_tokenizer
 
@@ -100,30 +99,6 @@ def test_special_tokens_that_are_asked_for_stay_in_the_text():
     tokenizer = byte_tokenizer(CHATML, extra=["<plan>", "</plan>"])
     sampled = tokenizer.encode("<plan>Add.</plan>18")
     assert chat_format(tokenizer, visible=["<plan></plan>"]).read(sampled).text == "<plan>Add.</plan>18"
-
-
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [
-        ('Sure.<tool_call>\n{"name": "f", "arguments": {"x": "}"}}\n</tool_call>', [("f", {"x": "}"})]),
-        ('{"name": "f", "parameters": {"name": "g", "arguments": {}}}', [("f", {"name": "g", "arguments": {}})]),
-        ('[{"arguments": {}, "name": "f"}, {"name": "g", "arguments": "{\\"x\\": 1}"}]', [("f", {}), ("g", {"x": 1})]),
-        ('{"type": "function", "function": {"name": "f", "arguments": {}}}', [("f", {})]),
-        ('<tool_call>{"name": "unknown", "arguments": {}}</tool_call>', [("unknown", {})]),
-        ('<tool_call>{"name": "f", "arguments": </tool_call>', [("", None)]),
-        ('<think>{"name": "f", "arguments": {}}</think> The answer is {"name": "Ada"}', []),
-        ('{"name": "ResNet-50", "parameters": 25600000}', []),
-        ('{"name": "Ada", "arguments": ["for", "against"]}', []),
-        ('{"name": "f", "description": "Adds.", "parameters": {"type": "object"}}', []),
-        ('{"steps": [{"name": "f", "arguments": {}}]}', []),
-        ('I sent {"name": "f", "arguments": {}} and got 18.', []),
-    ],
-)
-@pytest.mark.parametrize("special", [(), ("<tool_call>", "</tool_call>")])
-def test_calls_are_found_in_each_template_s_form_and_json_in_an_answer_is_none(reply, expected, special):
-    tokenizer = byte_tokenizer(CHATML, extra=special)
-    found = chat_format(tokenizer).read(tokenizer.encode(reply), tools=["f", "g"]).calls
-    assert list(found) == [ToolCall(*call) for call in expected]
 
 
 def test_what_comes_between_turns_is_what_the_template_writes_for_the_whole_conversation():

@@ -4,7 +4,7 @@ import pytest
 
 from forge.cli import main
 from forge.config.schema import DatasetConfig
-from forge.data.chat_format import ChatFormat
+from forge.data.call_syntax import JsonCalls
 from forge.data.prompts import PromptSet
 from forge.data.rows import Row, read_rows
 from forge.data.sources import task_records
@@ -137,5 +137,5 @@ def test_the_worked_examples_of_the_calculator_s_task_are_right_and_give_no_answ
     for row in task_records("task:multiplication", "train") + task_records("task:multiplication", "test"):
         *shown, question = (message["content"] for message in row["prompt"])
         assert question not in shown and calculator(question.removeprefix("What is ")[:-1]) == row["target"]
-    calls = [call for reply in shown[1::4] for call in ChatFormat(tiny.tokenizer()).find_calls(reply, ["calculator"])]
+    calls = [call for reply in shown[1::4] for piece in JsonCalls()(reply, []) for call in piece.calls]
     assert [calculator(**call.arguments) for call in calls] == shown[2::4]

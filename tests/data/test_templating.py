@@ -7,9 +7,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from forge.cli import main
+from forge.data.chat_format import ChatFormat
 from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
 from forge.data.rows import Row
 from forge.data.tokenizer import Tools, encode_prompt
+from forge.data.tool_format import ToolFormat
 from forge.errors import InputError
 from tests import tiny
 from tests.data.chats import chat, rows_of
@@ -254,7 +256,7 @@ def test_a_rows_system_prompt_and_variables_override_the_configs_in_training_eva
 
 def test_a_row_is_offered_its_own_tools_if_the_run_can_call_them():
     def encode(own):
-        run = Tools([TOOL, {"type": "function", "function": {"name": "halve"}}], None)
+        run = Tools([TOOL, {"type": "function", "function": {"name": "halve"}}], ToolFormat(ChatFormat(tokenizer)))
         return tokenizer.decode(encode_prompt(tokenizer, Row("q", None, {}, "d:1", own), None, run))
 
     tokenizer = byte_tokenizer(FULL)

@@ -37,7 +37,7 @@ _MALFORMED = ToolCall("", None)
 _NAME = r"(?P<name>[\w.-]+)"
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 _ONLY_WRAPPING = re.compile(r'(?:[\s\[\]{},:]|```(?:json)?|"(?:type|function|function_call|tool_calls?)")*')
-_STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_STRING_OR_CALLEE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.-])([\w.-]+)(?=\()""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,8 @@ class _PythonSyntax(Syntax):
     """Calls as Python writes them, which `ast` reads: transformers 5.17 cannot."""
 
     def _parse(self, head: re.Match[str], tools: Schemas) -> list[ToolCall]:
-        source = _STRING.sub(lambda string: string[0].replace("\n", r"\n"), head.string.strip())
+        # A tool's name may have a hyphen, so it is quoted. Some templates leave the line breaks in a string.
+        source = _STRING_OR_CALLEE.sub(lambda m: repr(m[1]) if m[1] else m[0].replace("\n", r"\n"), head.string.strip())
         with warnings.catch_warnings(action="ignore"):
             lines = [getattr(line, "value", line) for line in _JsonConstants().visit(ast.parse(source)).body]
         calls = []
@@ -102,7 +103,7 @@ class _PythonSyntax(Syntax):
             if not isinstance(node, ast.Call) or node.args or not all(one.arg for one in node.keywords):
                 return []
             arguments = {one.arg: ast.literal_eval(one.value) for one in node.keywords}
-            calls.append(ToolCall(ast.unparse(node.func).replace(" ", ""), arguments))  # A hyphen is read as a minus.
+            calls.append(ToolCall(str(ast.literal_eval(node.func)), arguments))
         return calls
 
 
