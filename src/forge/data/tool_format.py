@@ -99,11 +99,10 @@ class ToolFormat:
 
     def read(self, text: str, tools: Schemas) -> list[Piece]:
         """An answer's text and calls, in order. A call that cannot be run has an error."""
-        pieces = []
-        for reader in [self._parser] if self._parser else filter(None, (self._reader, JsonCalls())):
-            pieces = reader(text, tools)
-            if any(piece.calls for piece in pieces):
-                break
+        reader = self._parser or self._reader
+        pieces = reader(text, tools) if reader else []
+        if not (self._parser or any(piece.calls for piece in pieces)):
+            pieces = JsonCalls()(text, tools)
         names = [*map(tool_name, tools)]
         return [Piece(one.text, tuple(self._checked(call, one.text, names) for call in one.calls)) for one in pieces]
 
