@@ -25,7 +25,7 @@ class Database:
     def __init__(self, folder):
         self.connection, self.mark = sqlite3.connect(":memory:"), Path(folder, uuid.uuid4().hex)
         self.connection.execute("create table turns (reply)")
-        self.mark.with_suffix(".opened").write_text(str(os.getpid()))
+        self.mark.with_suffix(".opened").touch()
 
     def step(self, reply):
         match reply:
@@ -71,7 +71,7 @@ class Gated(Database):
     def step(self, reply):
         step = super().step("")
         while step.reward == 2 and (self.mark.parent / "hold").exists():
-            self.mark.with_suffix(".held").write_text(str(os.getpid()))
+            self.mark.with_name(f"{os.getpid()}.held").touch()
             time.sleep(0.05)
         return Step(step.say, len(reply) % 5)
 

@@ -129,16 +129,17 @@ def test_kills_during_episodes_lose_no_slot_and_train_no_token_twice_and_a_stop_
     overrides += ["max_res_tokens=200", "policy.sampling_params.stop=[w1,w2,w3]", "max_policy_age=0", "steps=3"]
 
     def held():
-        """The workers of a whole step's episodes, once all wait in their second turn."""
+        """The pid of a worker whose episode waits in its second turn."""
         for mark in tmp_path.glob("*.held"):
             mark.unlink()
         hold.touch()
-        wait_until(lambda: [path for path in tmp_path.glob("*.held") if path.read_text()], 300)
-        return next(int(pid) for path in tmp_path.glob("*.held") if (pid := path.read_text()))
+        wait_until(lambda: [*tmp_path.glob("*.held")], 120)
+        return int(next(tmp_path.glob("*.held")).stem)
 
     hold.touch()
     with Command(config, tmp_path / "killed", *overrides) as run:
         os.kill(held(), signal.SIGKILL)
+        wait_until(lambda: live.events(tmp_path)[0] > 12)
         held()
         os.kill(run.pid("environment"), signal.SIGKILL)
         wait_until(lambda: run.faults("restarted"), 300)

@@ -710,7 +710,7 @@ class Config(TrainingConfig):
         return BatchShape(self.prompts_per_step, self.group_size, self.max_req_tokens, self.max_res_tokens)
 
     def roles(self) -> dict[str, ActorConfig]:
-        used = {"reward_actor": self.rewards, "environment": self.environment.in_use or self.agent}
+        used: dict[str, Any] = {"reward_actor": self.rewards, "environment": self.environment.in_use or self.agent}
         used["reward_model"] = any(isinstance(entry, dict) and "model" in entry for entry in self.rewards)
         return {role: settings for role, settings in super().roles().items() if used.get(role, True)}
 

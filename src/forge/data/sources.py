@@ -35,6 +35,8 @@ _WORDS = (
     "apple river stone cloud tiger bread chair piano ocean lemon "
     "horse candle garden window silver rocket pencil forest button mirror"
 )
+_NAMES = "Ada Ben Carl Dana Eve Finn Gus Hana Ivan Jill Kim Leo Mia Ned Omar Pia Ray Sue Tom Uma Vic Will Yara Zoe"
+_CITIES = "Rome Oslo Lima Cairo Tokyo Delhi Paris Berlin Madrid Vienna Dublin Boston Sydney Seoul Athens Prague"
 
 ARROW_MAGIC = b"ARROW1"
 _OTHER_FORMATS = {
@@ -90,7 +92,20 @@ def _worked_product(a: int, b: int) -> list[dict[str, str]]:
     ]
 
 
+def _directory() -> list[dict[str, Any]]:
+    """Each row has a staff of its own, so only its directory tells the answer."""
+    generator, rows = random.Random(0), dict[str, dict[str, Any]]()
+    while len(rows) < 1280:
+        names, cities = generator.sample(_NAMES.split(), 6), generator.sample(_CITIES.split(), 6)
+        staff = {name: {"manager": names[(i + 1) % 6], "city": cities[i]} for i, name in enumerate(names)}
+        levels = len(rows) % 4
+        prompt = f"Where does {names[0]}" + "'s manager" * levels + " live?"
+        rows[repr(staff)] = {"prompt": prompt, "target": cities[levels], "staff": json.dumps(staff)}
+    return list(rows.values())
+
+
 _TASKS = {
+    f"{TASK_PREFIX}directory": _directory,
     f"{TASK_PREFIX}last_word": _last_word,
     f"{TASK_PREFIX}last_word_pairs": _last_word_pairs,
     f"{TASK_PREFIX}multiplication": _multiplication,
@@ -99,7 +114,7 @@ _SPLITS = {"test": slice(256), "train": slice(256, None)}
 
 
 def task_records(name: str, split: str) -> list[dict[str, Any]]:
-    """A task's rows. No prompt is in both splits."""
+    """A task's rows. No row is in both splits."""
     if name not in _TASKS:
         raise InputError(f"{name} is not a bundled task; {suggest(name, _TASKS)}")
     if split not in _SPLITS:

@@ -53,6 +53,7 @@ class _Call:
     left_s: float
     is_excused: Callable[[], bool]
     is_stopped: bool = False
+    is_interrupted: bool = False
 
 
 class Worker:
@@ -155,8 +156,9 @@ class Worker:
         if call.left_s < 0 and not call.is_stopped:
             call.is_stopped = self.is_retired = True
             self._writer.write(frame([("cancel", key)]))
-            if holds_thread:
-                self._signal(INTERRUPT)
+        if call.is_stopped and holds_thread and not call.is_interrupted:
+            call.is_interrupted = True
+            self._signal(INTERRUPT)
         elif call.left_s < -self._limit.grace_s:
             self.kill() if holds_thread else self._resolve(key, WorkerLost("it cannot be cancelled"))
 
