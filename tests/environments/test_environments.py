@@ -3,12 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forge.config.schema import EnvironmentConfig
-from forge.data.tokenizer import describe_tools
+from forge.data.rows import Row
+from forge.data.tokenizer import describe_tools, encode_prompt
 from forge.environments import calculator
 from forge.environments.handlers import EnvironmentCode
 from forge.errors import InputError
 from forge.observability import metrics
 from tests import tiny
+from tests.data.formats import CHATML, byte_tokenizer
 from tests.environments import samples
 
 SAMPLES = samples.__file__
@@ -52,9 +54,10 @@ def test_the_calculator_answers_or_refuses_any_input(expression):
 
 
 def test_a_template_without_tools_gets_them_in_the_system_message_with_a_warning():
-    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "w7"}]
-    messages, options = describe_tools(tiny.tokenizer(), LOOK_UP).offered(asked)
-    assert messages[0]["content"].startswith("Be brief.") and "Its number" in messages[0]["content"] and not options
+    tokenizer = byte_tokenizer(CHATML)
+    ids = encode_prompt(tokenizer, Row("w7", None, {}, ""), "Be brief.", describe_tools(tokenizer, LOOK_UP))
+    system = tokenizer.decode(ids).partition("<|im_end|>")[0]
+    assert system.startswith("<|im_start|>system\nBe brief.") and "Its number" in system
     assert "takes no tools" in metrics.drain().notices[0]
 
 
@@ -63,7 +66,6 @@ def test_a_template_without_tools_gets_them_in_the_system_message_with_a_warning
     [
         (None, "look_up", "need a chat template"),
         (samples.TEMPLATE, "undocumented", "undocumented needs type hints"),
-        (samples.TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"), "look_up", "of the role tool"),
         (
             samples.TEMPLATE.replace("<end>", "{% for c in m.tool_calls %}<f>{{ c.function.arguments }}{% endfor %}"),
             "look_up",

@@ -637,6 +637,8 @@ class Config(TrainingConfig):
     """The most completions that the agent gets in an episode."""
     agent_timeout_s: float = key(600.0, POSITIVE, may_change=True)
     """An agent is ended, and has failed, once it has spent this long on anything but waiting for the policy."""
+    tool_parser: str | None = key(None, code=True)
+    """Your own reader of tool calls, as `file.py:function` or `module:function`. Default: by the chat template."""
     rollout: str | None = key(None, code=True)
     """Your own `Rollout`, as `file.py:function` or `module:function`. Default: one turn, or the `environment`'s."""
     environment: EnvironmentConfig = key(EnvironmentConfig)
@@ -667,6 +669,8 @@ class Config(TrainingConfig):
         ways = {"rollout": self.rollout, "agent": self.agent, "environment.tools or .fn": self.environment.in_use}
         if len(asked_for := [name for name, value in ways.items() if value]) > 1:
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")
+        if self.tool_parser and not (self.agent or self.environment.tools):
+            raise InputError("tool_parser reads the calls of environment.tools or of an agent, and there is neither")
         for name, asked in {"eval.path": self.eval.path, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
             if asked and not self.rewards:
                 raise InputError(f"{name} needs rewards to score the answers with, and there are none")

@@ -237,9 +237,8 @@ class _Measurer:
     def measure(self, context: int) -> Measured:
         config = self._config
         tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template)
-        encode = prompt_encoder(
-            config, tokenizer, describe_tools(tokenizer, config.environment, config.chat_template_kwargs)
-        )
+        tools = describe_tools(tokenizer, config.environment, config.chat_template_kwargs, config.tool_parser)
+        encode = prompt_encoder(config, tokenizer, tools)
         training = self._longest(Lengths(encode, context - 1)) if config.max_req_tokens == AUTO else 0
         held_out = max((len(ids) for _, ids in read_held_out(config, encode, context)), default=0)
         reasons = any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))

@@ -101,6 +101,7 @@ def chat_format_of(config: Config, spec: ModelSpec) -> ChatFormat:
         config.chat_template_kwargs,
         stop_ids=stop_token_ids(spec.folder, tokenizer.eos_token_id),
         visible=[f"<{tag}></{tag}>" for tag in tags if tag],
+        parser=config.tool_parser,
     )
 
 

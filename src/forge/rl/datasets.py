@@ -76,7 +76,7 @@ class Prompts(Dataset):
 
     def _load(self) -> int:
         config, tokenizer, variables = self._config, self._tokenizer, self._config.chat_template_kwargs
-        tools = describe_tools(tokenizer, config.environment, variables)
+        tools = describe_tools(tokenizer, config.environment, variables, config.tool_parser)
         settings = (config.max_req_tokens, config.seed, self._vocabulary, tools, variables)
         self._train = PromptSet(config.dataset, tokenizer, *settings)
         encode = prompt_encoder(config, tokenizer, tools)

@@ -35,7 +35,7 @@ class Turns:
     def __init__(self, config: Config, chat: ChatFormat, cores: int) -> None:
         self.config, self.chat, settings = config, chat, config.environment
         self.code = EnvironmentCode(settings)
-        self.tools = describe_tools(chat.tokenizer, settings, config.chat_template_kwargs)
+        self.tools = describe_tools(chat.tokenizer, settings, config.chat_template_kwargs, config.tool_parser)
         self.may_observe = self.code.may_observe
         limit = (settings.timeout_s, "environment.timeout_s")
         self.pool = WorkerPool(
