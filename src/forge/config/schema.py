@@ -5,12 +5,12 @@ Keys that change only speed, memory or rounding default to `auto`, which `forge.
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from types import NoneType
 from typing import Any, TypeVar
 
-from forge.config.keys import AUTO, NOT_NEGATIVE, POSITIVE, REQUIRED, Rule, auto, given, key, keys_with
+from forge.config.keys import AUTO, NOT_NEGATIVE, POSITIVE, REQUIRED, Rule, auto, given, key, keys_with, validate
 from forge.errors import InputError, suggest
 
 _SHARE = Rule("from 0 to 1", lambda value: 0 <= value <= 1)
@@ -48,15 +48,55 @@ class DatasetConfig:
 
 
 @dataclass
-class EvalConfig:
+class EvalSetConfig:
     path: str | None = key(None, path=True)
-    """Held-out prompts, with the columns of `dataset`. They are answered greedily. Default: none."""
+    """Held-out prompts, which are read as `dataset` is. Default: none."""
     split: str = "test"
     """The part of a folder, a hub data set or a bundled task to use."""
+    subset: str | None = None
+    """This and `revision` default to those of `dataset` if the path is the same."""
+    revision: str | None = None
+    prompt_key: str | None = None
+    """This and `target_key` default to those of `dataset`."""
+    target_key: str | None = None
     every: int = key(10, NOT_NEGATIVE)
     """Steps between evaluations, which also run before the first step and after the last. 0: only those."""
     max_prompts: Any = auto(int, NoneType, kept=True)
     """Use this many prompts from the top of the file; null is all. `auto` is all, or on resume what the run had."""
+    samples: int = key(1, POSITIVE)
+    """Episodes for each prompt. One is greedy, and more are sampled."""
+    temperature: float | None = key(None, Rule("0, or at least 0.01", lambda t: t == 0 or 0.01 <= t < math.inf))
+    """Applies where `samples` is above 1. Default: that of `policy.sampling_params`."""
+    pass_threshold: float = key(1.0, Rule("finite", math.isfinite))
+    """For pass@k, an episode passes if its reward is at least this, and nothing in it failed."""
+    pass_reward: str | None = None
+    """The name of the reward whose own value is put to `pass_threshold`. Default: the weighted sum of all."""
+
+
+@dataclass
+class EvalConfig(EvalSetConfig):
+    sets: dict[str, Any] = key(dict, each=EvalSetConfig)
+    """More held-out sets by name, each with its `path` and those of the keys above that differ. null drops one."""
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the held-out sets. That of `path` is empty."""
+        return [""] * bool(self.path) + [name for name, own in self.sets.items() if own is not None]
+
+    def of(self, name: str) -> EvalSetConfig:
+        shared = {one.name: getattr(self, one.name) for one in fields(EvalSetConfig)}
+        return EvalSetConfig(**shared | self.sets.get(name, {}))
+
+    def check(self) -> None:
+        for name in (name for name, own in self.sets.items() if own is not None):
+            if not re.fullmatch(r"\w[\w-]*", name):
+                raise InputError(f"eval.sets has the name {name!r}; use letters, digits, _ and -")
+            if not self.sets[name].get("path"):
+                raise InputError(f"the config must set eval.sets.{name}.path")
+            try:
+                validate(self.of(name))
+            except InputError as error:
+                raise InputError(f"eval.sets.{name}.{error}") from None
 
 
 @dataclass
@@ -324,6 +364,8 @@ class CheckpointConfig:
     """Also save after the first step that ends this long after the last checkpoint. 0: never by the clock."""
     keep: int = key(2, NOT_NEGATIVE)
     """How many of the newest stay on the disk. 0 writes none at all."""
+    best: str | None = None
+    """A metric of evaluation, such as `eval/avg_reward`. The checkpoint with its best value stays too."""
 
 
 @dataclass
@@ -450,6 +492,7 @@ class OfflineServicesConfig:
 class ServicesConfig(OfflineServicesConfig):
     policy: ServiceConfig = key(ServiceConfig, _ONE_HOST)
     reward_actor: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
+    reward_model: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
     environment: ServiceConfig = key(ServiceConfig, _ONE_PROCESS)
 
 
@@ -543,6 +586,11 @@ class TrainingConfig:
         return None
 
     @property
+    def trains(self) -> bool:
+        """False in `forge eval`, which gives the trainer no processes."""
+        return bool(self.actors.trainer.procs)
+
+    @property
     def needs_reference(self) -> bool:
         """Whether the objective reads `ref_logprobs`."""
         return False
@@ -557,11 +605,12 @@ class TrainingConfig:
     def roles(self) -> dict[str, ActorConfig]:
         """The roles that this run starts, by name: those of `actors` and `services` that it has a use for."""
         used = {"ref_model": "ref_model" in self.frozen_models(), "replay_buffer": self.online}
+        used |= {} if self.trains else dict.fromkeys(("trainer", "replay_buffer", *self.frozen_models()), False)
         return {role: one for role, one in (vars(self.actors) | vars(self.services)).items() if used.get(role, True)}
 
     def model_roles(self) -> list[str]:
         """The roles that hold a model, in the order in which they are given GPUs."""
-        return [role for role in ("trainer", "policy", *self.frozen_models()) if role in self.roles()]
+        return [role for role in ("trainer", "policy", *self.frozen_models(), "reward_model") if role in self.roles()]
 
     def user_code(self) -> list[str]:
         """Each `file.py:name` and `module:name` that the config gives."""
@@ -626,7 +675,10 @@ class Config(TrainingConfig):
     max_policy_age: int = key(1, NOT_NEGATIVE)
     """How many versions the sampler may lag the trainer. 0 is on-policy; with more it samples ahead."""
     rewards: list[Any] = key(REQUIRED, Rule("a list of at least one reward", bool), code=True)
-    """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed."""
+    """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed.
+
+    A reward model has `model`, a name or a folder, in place of `fn`.
+    """
     reward_timeout_s: float = key(30.0, POSITIVE, may_change=True)
     """One call of a reward is ended after this long, and has then failed."""
     reward_concurrency: int = key(512, POSITIVE, may_change=True)
@@ -661,6 +713,7 @@ class Config(TrainingConfig):
 
     def roles(self) -> dict[str, ActorConfig]:
         used = {"reward_actor": self.rewards, "environment": self.environment.in_use or self.agent}
+        used["reward_model"] = any(isinstance(entry, dict) and "model" in entry for entry in self.rewards)
         return {role: settings for role, settings in super().roles().items() if used.get(role, True)}
 
     def check(self) -> None:
@@ -671,7 +724,8 @@ class Config(TrainingConfig):
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")
         if self.tool_parser and not (self.agent or self.environment.tools):
             raise InputError("tool_parser reads the calls of environment.tools or of an agent, and there is neither")
-        for name, asked in {"eval.path": self.eval.path, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
+        held_out = "eval.path" if self.eval.path else "eval.sets"
+        for name, asked in {held_out: self.eval.names, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
             if asked and not self.rewards:
                 raise InputError(f"{name} needs rewards to score the answers with, and there are none")
         super().check()

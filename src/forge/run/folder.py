@@ -22,6 +22,8 @@ from forge.config.schema import TrainingConfig
 from forge.controller.restarts import FaultEvent
 from forge.controller.sidecar import ProcessInfo
 from forge.errors import InputError
+from forge.observability.run_files import PLACEMENT
+from forge.planning.placement import Assignment, Placement
 from forge.rl.types import Group, Sample
 from forge.run import resume
 from forge.run.inputs import InputDigests, take_snapshot
@@ -30,6 +32,7 @@ from forge.run.model_folder import ModelFolder
 FORMAT_VERSION = 1
 _EPISODES = ("rollouts", "eval")
 _EPISODE_FIELDS = ("response", "reward", "rewards", "advantage", "truncated")
+_NO_SAMPLE = dict.fromkeys(("prompt_ids", "token_ids", "logprobs", "policy_versions", "loss_mask"), ())
 _RESERVE_BYTES = 1 << 20
 
 
@@ -40,13 +43,15 @@ class RunFolder:
         programs: Sequence[Path] = (),
         frozen: Sequence[str] = (),
         model: ModelSpec | None = None,
+        reward_models: Sequence[str] = (),
     ) -> None:
         """Claim `output_dir`, for a new run or to go on with the one there. A refusal changes nothing.
 
         `programs` are the algorithm's files, and `frozen` has the folders of the frozen models' weights.
         """
         self.snapshot = take_snapshot(config, programs, model)
-        self.digests = InputDigests.of(self.snapshot, resume.fixed_environment(config, self.snapshot), frozen)
+        environment = resume.fixed_environment(config, self.snapshot)
+        self.digests = InputDigests.of(self.snapshot, environment, frozen, reward_models)
         self.first_name = expanded(str(config.output_dir)).absolute()
         self._reserve = ExitStack()
         try:
@@ -118,6 +123,26 @@ class RunFolder:
         }
         _replace(self.path / "status.json", json.dumps(status, indent=1))
 
+    def write_placement(self, config: TrainingConfig, assignment: Assignment) -> None:
+        """Store the roles' devices, and the settled `auto` values that the report's advice depends on."""
+        hosts = {one.host.name: one.host for role in assignment.roles.values() for one in role.all_allocations}
+        chosen: dict[str, Any] = {"trainer.dtype": assignment.dtype}
+        if config.online and isinstance(assignment, Placement):
+            chosen["policy.engine"] = assignment.engine.name
+            chosen["policy.pause_for_training"] = config.online.policy.pause_for_training
+            chosen["weight_sync.transport"] = assignment.channel.transport
+        placement = {
+            "hosts": {
+                name: {"cores": host.cores, "gpus": [gpu.id for gpu in host.gpus]} for name, host in hosts.items()
+            },
+            "roles": {
+                name: [{"host": one.host.name, "gpus": one.gpu_ids} for one in role.all_allocations]
+                for name, role in assignment.roles.items()
+            },
+            "chosen": chosen,
+        }
+        _replace(self.path / PLACEMENT, json.dumps(placement))
+
     def write_fault(self, step: int, event: FaultEvent) -> None:
         with (self.path / "faults.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"time": time.time(), "step": step, **asdict(event)}) + "\n")
@@ -125,19 +150,24 @@ class RunFolder:
     def write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
         """`kind` is `rollouts` or `eval`."""
         (self.path / kind).mkdir(exist_ok=True)
-        _replace(self.path / kind / f"step_{step:06}.jsonl", (line for one in groups for line in _lines(one)))
+        _replace(self.path / kind / f"step_{step:06}.jsonl", (line for one in groups for line in episode_lines(one)))
 
 
-def _lines(group: Group) -> Iterator[bytes]:
+def episode_lines(group: Group) -> Iterator[bytes]:
     slot, row = group.prompt.slot, group.prompt.row
-    shared = json.dumps({"step": slot.step, "group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
+    place = {"step": slot.step, **({"set": group.prompt.eval_set or None} if group.prompt.held_out else {})}
+    shared = json.dumps(place | {"group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
     for index, episode in enumerate(group.episodes):
         own = {"episode": index} | {name: getattr(episode, name) for name in _EPISODE_FIELDS}
-        texts = json.dumps(own | ({"messages": episode.messages} if episode.messages else {})).encode()
-        for sample in episode.samples:
+        own |= {name: value for name in ("reward_failed", "messages") if (value := getattr(episode, name))}
+        texts = json.dumps(own).encode()
+        for numbers in [_numbers(sample, bool(episode.messages)) for sample in episode.samples] or [_NO_SAMPLE]:
             # orjson writes numbers ten times as fast, but refuses some text that a data set may hold.
-            numbers = orjson.dumps(_numbers(sample, bool(episode.messages)), option=orjson.OPT_SERIALIZE_NUMPY)
-            yield b"%b, %b, %b\n" % (shared[:-1], texts[1:-1], numbers[1:])
+            yield b"%b, %b, %b\n" % (
+                shared[:-1],
+                texts[1:-1],
+                orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:],
+            )
 
 
 def _numbers(sample: Sample, with_mask: bool) -> dict[str, Any]:

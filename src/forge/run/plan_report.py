@@ -13,7 +13,7 @@ from forge.config.keys import AUTO
 from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
-from forge.data.rows import eval_source
+from forge.data.rows import data_sources
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
@@ -23,6 +23,7 @@ from forge.planning.mesh import check_layout
 from forge.planning.placement import Assignment, mesh_sizes
 from forge.planning.shape import Shape, read_shape
 from forge.planning.tuning import Tuner
+from forge.rewards.reward_model import find_reward_models
 from forge.run import resume
 from forge.run.capacity import assign_on, find_remedies
 from forge.run.lengths import SettledLengths, settle_lengths
@@ -44,6 +45,7 @@ def plan_report(
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
+    find_reward_models(config, with_weights=False)
     tuning = Tuner(config, shape, assign_on(config, hardware), lengths.max_tokens).tune()
     assignment, planned = tuning.assignment, tuning.estimate
     advice = find_remedies(config, shape, hardware) if planned.excess else []
@@ -77,7 +79,7 @@ def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConf
     tokenizer = None
     if config.online and AUTO in (config.online.max_req_tokens, config.online.max_res_tokens):
         with suppress(InputError):
-            for source in filter(None, (config.dataset, eval_source(config))):
+            for source in data_sources(config):
                 next(read_records(source), None)
             tokenizer = find_tokenizer(config.tokenizer or config.model)
     lengths = settle_lengths(config, shape.settings, tokenizer)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -22,6 +22,8 @@ from forge.config.stored import environment_digests, resolved
 from forge.errors import InputError
 from forge.observability import notice
 from forge.planning.advice import changed
+from forge.rewards.functions import JUDGE
+from forge.rewards.judge import CONNECTION_OPTIONS
 from forge.run.algorithm import apps, find_algorithm
 from forge.run.inputs import InputDigests
 from forge.training import checkpoint_format as disk
@@ -62,7 +64,7 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
     elsewhere = "choose another output_dir, or delete it"
     if not status and not checkpoint:
         ours = ("model", "rollouts", "eval", disk.FOLDER, "config.yaml", "metrics.jsonl", "status.json")
-        if taken := [name for name in (*ours, "report.html", DIGESTS) if (folder / name).exists()]:
+        if taken := [name for name in (*ours, "report.html", "placement.json", DIGESTS) if (folder / name).exists()]:
             raise InputError(f"output_dir={folder} already holds {' and '.join(taken)}, but no run; {elsewhere}")
         return False
     if not _has_trained(folder):
@@ -105,7 +107,17 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
         notice(f"steps has changed, so the learning rate now follows a decay over {config.steps} steps")
     if checkpoint and (rate := earlier["trainer"]["optimizer"]["lr"]) != config.trainer.optimizer.lr:
         notice(f"the run goes on with trainer.optimizer.lr={config.trainer.optimizer.lr:g}, in place of {rate}")
+    keeps_best = config.checkpoint.best and earlier.get("checkpoint", {}).get("best")
+    if checkpoint and keeps_best and _scoring(earlier["eval"]) != _scoring(asdict(config.eval)):
+        notice("eval has changed, and checkpoint.best compares new scores with those from before the change")
     return ended_at == config.steps
+
+
+def _scoring(settings: Any) -> Any:
+    """The `eval` section without the keys that cannot change a score."""
+    if not isinstance(settings, dict):
+        return _resolved(settings)
+    return {key: _scoring(value) for key, value in settings.items() if key != "every"}
 
 
 def _is_another_algorithms(earlier: dict[str, Any], config: TrainingConfig) -> bool:
@@ -200,11 +212,13 @@ def _keys(earlier: Any, default: Any, current: Any, prefix: str) -> Iterator[tup
 
 
 def _resolved(value: Any) -> Any:
-    """With one spelling for each path, and for the file in `file.py:function`."""
+    """With one spelling for each path, and for the file in `file.py:function`; without how a judge is reached."""
     if isinstance(value, list):
         return [_resolved(item) for item in value]
     if isinstance(value, dict):
-        return {key: _resolved(item) if key == "fn" else item for key, item in value.items()}
+        if value.get("fn") == JUDGE and isinstance(options := value.get("options"), dict):
+            value = value | {"options": {name: options[name] for name in options.keys() - CONNECTION_OPTIONS}}
+        return {key: _resolved(item) if key in ("fn", "model") else item for key, item in value.items()}
     if isinstance(value, str):
         if found := re.fullmatch(rf".*/{IN_MEMORY}/[0-9a-f]{{16}}/(.*)", value):
             return found[1]  # Its folder changes with its contents, which the digests compare.

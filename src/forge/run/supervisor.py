@@ -17,7 +17,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from monarch.actor import ActorError
 
@@ -45,6 +45,8 @@ from forge.run.run import Run
 from forge.run.scaling import Requests, Scaler
 from forge.run.time_limit import TimeLimit
 from forge.run.weight_sync import WeightSync
+
+T = TypeVar("T")
 
 _LOOK_EVERY_S = 0.1
 # The share of `stall_timeout_s` after which the watchdog first speaks.
@@ -143,20 +145,16 @@ class Supervisor:
 
     async def _watch(self, work: Awaitable[None], watchdog: Watchdog | None) -> None:
         """Await `work`, unless the provisioner gives up on a replica, the watchdog fires or the run may stop."""
-        task, failure = asyncio.ensure_future(work), asyncio.ensure_future(self._provisioner.failure())
-        try:
-            while not task.done() and not failure.done():
-                if self._batches.closed and self._may_stop():
-                    raise Stopped
-                if watchdog:
-                    watchdog.check()
-                if self._folder.is_lost:
-                    raise RunError("the run's folder is gone")
-                await asyncio.wait([task, failure], timeout=_LOOK_EVERY_S, return_when=asyncio.FIRST_COMPLETED)
-            if not task.done() or task.exception():
-                raise await self._provisioner.find_failure() or first_cause(task.exception())
-        finally:
-            await _cancel(task, failure)
+
+        def look() -> None:
+            if self._batches.closed and self._may_stop():
+                raise Stopped
+            if watchdog:
+                watchdog.check()
+            if self._folder.is_lost:
+                raise RunError("the run's folder is gone")
+
+        await watch(work, self._provisioner, look)
 
     def _may_stop(self) -> bool:
         if self._activity == "training":
@@ -168,14 +166,8 @@ class Supervisor:
         self._console.doing(activity)
 
     async def _get_hosts(self) -> None:
-        cluster = self._provisioner.cluster
-        meshes = await cluster.acquire(mesh_sizes(self.plan.config), shared_paths(self.plan))
-        for name, hosts in () if cluster.is_local else meshes.items():
-            self._console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
-        self.plan = on_hosts(self.plan, cluster.own_host, meshes)
-        self._provisioner.reserve(
-            allocation for role in self.plan.assignment.roles.values() for allocation in role.all_allocations
-        )
+        self.plan = await get_hosts(self.plan, self._provisioner, self._console)
+        self._folder.write_placement(self.plan.config, self.plan.assignment)
         self.logger.progressed = time.monotonic()
 
     async def _start(self, scaler: Requests) -> None:
@@ -188,6 +180,7 @@ class Supervisor:
             self._console.say(f"{key}: {reason}", "dim")
         self.logger.show(metrics.drain())
         prepare: dict[str, Any] = dict.fromkeys(self.plan.config.frozen_models(), self._prepare_frozen)
+        prepare["reward_model"] = self._prepare_reward_model
         async with asyncio.TaskGroup() as tasks:
             if isinstance(self._batches, ReplayBuffer):
                 self._weights = self._weight_sync()
@@ -224,6 +217,9 @@ class Supervisor:
         self._folder.digests.require_same_reference()
         if (role := self._roles.get(replica.role)) and (tokens := role.replica_set.microbatch_limit):
             await replica.call("limit_microbatches", tokens)
+
+    async def _prepare_reward_model(self, replica: Replica) -> None:
+        self._folder.digests.require_same_reward_models()
 
     def _checkpoints_in(self, folder: Path) -> Checkpoints:
         return Checkpoints(self.plan.asked, folder, self._roles["trainer"], self._console.warn, self._folder.digests)
@@ -351,6 +347,31 @@ class Supervisor:
     def _how_to_go_on(self, folder: Path) -> str:
         moved = folder.resolve() != self._folder.first_name.resolve()
         return f"the same command{f' with output_dir={folder.resolve()}' * moved} goes on from it"
+
+
+async def get_hosts(plan: Plan, provisioner: Provisioner, console: Console) -> Plan:
+    """Wait for the launcher's hosts, and return the plan on them."""
+    cluster = provisioner.cluster
+    meshes = await cluster.acquire(mesh_sizes(plan.config), shared_paths(plan))
+    for name, hosts in () if cluster.is_local else meshes.items():
+        console.say(f"mesh {name}: {', '.join(host.name for host in hosts)}", "dim")
+    plan = on_hosts(plan, cluster.own_host, meshes)
+    provisioner.reserve(allocation for role in plan.assignment.roles.values() for allocation in role.all_allocations)
+    return plan
+
+
+async def watch(work: Awaitable[T], provisioner: Provisioner, look: Callable[[], None] = lambda: None) -> T:
+    """Await `work`, unless the provisioner gives up on a replica or `look`, which is called often, raises."""
+    task, failure = asyncio.ensure_future(work), asyncio.ensure_future(provisioner.failure())
+    try:
+        while not task.done() and not failure.done():
+            look()
+            await asyncio.wait([task, failure], timeout=_LOOK_EVERY_S, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done() or task.exception():
+            raise await provisioner.find_failure() or first_cause(task.exception())
+        return task.result()
+    finally:
+        await _cancel(task, failure)
 
 
 def first_cause(error: Any) -> BaseException:
