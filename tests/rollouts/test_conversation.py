@@ -102,7 +102,9 @@ def test_a_step_gets_the_parts_that_it_names_and_no_answer_from_unfinished_reaso
 def test_a_row_s_tools_and_variables_reach_every_turn_and_no_other_tool_runs(tmp_path):
     names = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     header = names + " {{ mood }}{{ pace }}:"
-    history = CHATML.replace("{{ m.content }}", "{% if m.role == 'assistant' %}" + header + "{% endif %}{{ m.content }}")
+    history = CHATML.replace(
+        "{{ m.content }}", "{% if m.role == 'assistant' %}" + header + "{% endif %}{{ m.content }}"
+    )
     template = names + history + "{% if add_generation_prompt %}" + header + "{% endif %}"
     calls = [{"name": "look_up", "arguments": {"n": 7}}, {"name": "calculator", "arguments": {"expression": "1"}}]
     turns = [*(f"<tool_call>{json.dumps(call)}</tool_call><|im_end|>" for call in calls), "9<|im_end|>", "18<|im_end|>"]
