@@ -237,9 +237,8 @@ class _Measurer:
     def measure(self, context: int) -> Measured:
         config = self._config
         tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template)
-        encode = prompt_encoder(
-            config, tokenizer, describe_tools(tokenizer, config.environment, config.chat_template_kwargs)
-        )
+        tools = describe_tools(tokenizer, config.environment, config.chat_template_kwargs, config.tool_parser)
+        encode = prompt_encoder(config, tokenizer, tools)
         sets = (read_held_out(config, name, encode, context) for name in config.eval.names)
         held_out, training = max((len(ids) for prompts in sets for _, ids in prompts), default=0), 0
         if config.max_req_tokens == AUTO:  # `forge eval` may be given no training data.

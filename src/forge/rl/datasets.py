@@ -67,7 +67,9 @@ class Prompts(Dataset):
 
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         super().__init__(config, spec)
-        self._tools = describe_tools(self._tokenizer, config.environment, config.chat_template_kwargs)
+        self._tools = describe_tools(
+            self._tokenizer, config.environment, config.chat_template_kwargs, config.tool_parser
+        )
 
     @classmethod
     def check(cls, config: Config) -> None:
