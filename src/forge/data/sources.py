@@ -1,4 +1,4 @@
-"""Gives the records that `dataset.path` names: those of files, of the hub, or of a bundled `task:<name>`.
+"""Gives the records that `dataset.path` names: those of files, of the hub, of `task:<name>` or `verifiers:<name>`.
 
 A file's reader is chosen by what the file holds, more than by its extension.
 """
@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from forge.config.paths import expanded
-from forge.config.schema import DatasetConfig
+from forge.config.schema import VERIFIERS_PREFIX, DatasetConfig
 from forge.data import arrow
 from forge.data.arrow import read_parquet, read_stream
 from forge.data.records import RecordStream, rate_header
@@ -123,6 +123,12 @@ def task_records(name: str, split: str) -> list[dict[str, Any]]:
 
 
 def read_records(config: DatasetConfig) -> RecordStream:
+    if config.path.startswith(VERIFIERS_PREFIX):
+        from forge.environments.verifiers_env.tasks import environment_records  # An optional extra.
+
+        return environment_records(config)
+    if config.options:
+        raise InputError(f"{config.path} takes no options; those are for a {VERIFIERS_PREFIX}NAME environment")
     if config.path.startswith(TASK_PREFIX):
         numbered = enumerate(task_records(config.path, config.split), start=1)
         return ((f"{config.path}:{number}", record) for number, record in numbered)
@@ -134,8 +140,8 @@ def read_records(config: DatasetConfig) -> RecordStream:
 
 
 def data_files(config: DatasetConfig) -> list[str]:
-    """The files that `read_records` reads, in order. A built-in task has none."""
-    if config.path.startswith(TASK_PREFIX):
+    """The files that `read_records` reads, in order. A built-in task or an environment has none."""
+    if config.path.startswith((TASK_PREFIX, VERIFIERS_PREFIX)):
         return []
     return arrow.files_of_split(config) if _is_data_set(config.path) else [str(expanded(config.path).absolute())]
 

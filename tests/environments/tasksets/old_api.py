@@ -1,0 +1,5 @@
+import verifiers as vf
+
+
+def load_environment():
+    return vf.SingleTurnEnv()
