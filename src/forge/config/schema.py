@@ -23,6 +23,7 @@ _BETAS = Rule(
 _ONE_HOST = {"hosts": Rule("null or 1, for each replica", lambda hosts: hosts == 1)}
 _ONE_PROCESS = {"procs": Rule("1, as this role has no ranks", lambda procs: procs == 1), **_ONE_HOST}
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR"}
+VERIFIERS_PREFIX, _VERIFIERS_AGENT = "verifiers:", "forge.environments.verifiers_env.agent:play"
 
 
 @dataclass
@@ -45,6 +46,8 @@ class DatasetConfig:
     """Put before every prompt that has no system message of its own."""
     shuffle: bool = True
     """Visit the rows in a new seeded order each epoch."""
+    options: dict[str, Any] = key(dict)
+    """The settings of a `verifiers:NAME` environment, as in its `[env]` block, and `select`."""
 
 
 @dataclass
@@ -59,6 +62,8 @@ class EvalSetConfig:
     prompt_key: str | None = None
     """This and `target_key` default to those of `dataset`."""
     target_key: str | None = None
+    options: dict[str, Any] = key(dict)
+    """If the path is that of `dataset`, each takes the place of that one's option of the same name."""
     every: int = key(10, NOT_NEGATIVE)
     """Steps between evaluations, which also run before the first step and after the last. 0: only those."""
     max_prompts: Any = auto(int, NoneType, kept=True)
@@ -617,7 +622,8 @@ class TrainingConfig:
         values = [attrgetter(name)(self) for name in keys_with(self, "code")]
         entries = (entry for value in values for entry in (value if isinstance(value, list) else [value]))
         names = (str(entry.get("fn") if isinstance(entry, dict) else entry) for entry in entries)
-        return [name for name in names if ":" in name]
+        tasksets = re.findall(rf"^{VERIFIERS_PREFIX}(?:.*/)?([\w-]+)", self.dataset.path)
+        return [name for name in names if ":" in name] + [f"{one.replace('-', '_').lower()}:" for one in tasksets]
 
     def check(self) -> None:
         """Refuse values that do not go together. Each section's `check` is called too, after each key's rule."""
@@ -700,6 +706,15 @@ class Config(TrainingConfig):
     weight_sync: WeightSyncConfig = key(WeightSyncConfig, may_change=True)
     services: ServicesConfig = key(ServicesConfig, may_change=True)
 
+    def __post_init__(self) -> None:
+        if any(path.startswith(VERIFIERS_PREFIX) for path in self._data_paths()):
+            self.agent = self.agent or _VERIFIERS_AGENT
+
+    def _data_paths(self) -> list[str]:
+        """`forge eval` may have no `dataset.path`. This runs before `eval.sets` has been checked."""
+        sets = [own.get("path") for own in self.eval.sets.values() if isinstance(own, dict)]
+        return [str(path) for path in (self.dataset.path, self.eval.path, *sets) if path]
+
     @property
     def online(self) -> "Config":
         return self
@@ -719,6 +734,13 @@ class Config(TrainingConfig):
     def check(self) -> None:
         if self.dynamic_sampling.enabled and self.group_size == 1:
             raise InputError("dynamic_sampling.enabled=true needs a group_size above 1, as one episode has no signal")
+        played = [path for path in self._data_paths() if path.startswith(VERIFIERS_PREFIX)]
+        has_other_player = self.agent != _VERIFIERS_AGENT or self.rollout or self.environment.in_use
+        if played and (has_other_player or played != self._data_paths()):
+            raise InputError(
+                f"{played[0]} plays and scores its own episodes, so dataset.path and each held-out set must be "
+                "such an environment, with no agent, rollout, environment.fn or environment.tools"
+            )
         ways = {"rollout": self.rollout, "agent": self.agent, "environment.tools or .fn": self.environment.in_use}
         if len(asked_for := [name for name, value in ways.items() if value]) > 1:
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")

@@ -71,11 +71,11 @@ def eval_source(config: TrainingConfig, name: str) -> DatasetConfig:
     """A held-out set, which is read as the training set is, but for the keys that it gives."""
     held_out, source = config.eval.of(name), config.dataset
     if held_out.path != source.path:
-        source = replace(source, subset=None, revision=None)
+        source = replace(source, subset=None, revision=None, options={})
     keys = ("path", "split", "subset", "revision", "prompt_key", "target_key")
     own = {key: value for key in keys if (value := getattr(held_out, key)) is not None}
     streaming = source.streaming and type(held_out.max_prompts) is int  # Otherwise all of it is read.
-    return replace(source, streaming=streaming, **own)
+    return replace(source, streaming=streaming, options=source.options | held_out.options, **own)
 
 
 def read_rows(config: DatasetConfig, unread: Sequence[str] = ()) -> Iterator[Row]:

@@ -181,6 +181,13 @@ class AgentCode:
         except Exception:
             return Failure.here()
 
+    async def close_all(self) -> None:
+        """Let the tasks that the agent has left running clean up, as `asyncio.run` does."""
+        await asyncio.sleep(0)  # Into the event loop.
+        for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
 
 def _text(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
