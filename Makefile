@@ -14,8 +14,9 @@ quickstart: $(VENV)/.runtime
 setup: $(VENV)/.dev
 
 # Much of a test with actors is waiting, so files run side by side, one more than CI has cores.
-test: lint
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=30
+test: lint $(VENV)/.verifiers
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=30 -m "not verifiers"
+	$(VENV)/verifiers/bin/python -m pytest tests/environments/test_verifiers.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -52,4 +53,13 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install -c constraints.txt -e ".[dev]"
 	$(BIN)/pip install -c constraints.txt --no-deps torchstore pygtrie trl
+	touch $@
+
+# verifiers needs an older openai than pydantic-ai does, so it gets an environment that is layered over the other.
+$(VENV)/.verifiers: $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(VENV)/verifiers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(VENV)/verifiers/lib/*/site-packages)/dev.pth"
+	grep -v '^openai==' constraints.txt > $(VENV)/verifiers/constraints.txt
+	$(VENV)/verifiers/bin/python -m pip install -c $(VENV)/verifiers/constraints.txt "verifiers>=0.4,<0.5"
 	touch $@

@@ -29,6 +29,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("needs vLLM")
+    if item.get_closest_marker("verifiers") and not find_spec("verifiers"):
+        pytest.skip("needs verifiers")
     if item.get_closest_marker("large") and "large" not in item.config.option.markexpr:
         pytest.skip("runs with -m large")
 
