@@ -59,7 +59,7 @@ class ChatHarness(NullHarness):
         return vf.ProgramResult(0, "", "")
 
 
-def loopback_client() -> httpx.AsyncClient:
+def loopback_client() -> Any:
     """A client for plain HTTP. Loading certificates would cost more than all the rest of an episode."""
     return httpx.AsyncClient(verify=False, trust_env=False, timeout=None)
 
