@@ -3,7 +3,7 @@
     python -m benchmarks.waiting [--only async|plain] [key=value ...]
 
 Each is one step of the real command with a tiny random model, so every worker starts cold. `async` has an async
-environment and the built-in judge. `plain` has `time.sleep` in its steps, and a reward that calls the judge by `urllib`.
+environment and the built-in judge. `plain` has `time.sleep` in its steps, and a reward that calls the judge.
 The time runs from the first environment's construction to the last verdict.
 """
 

@@ -35,8 +35,13 @@ def config_of(name, *overrides):
 
 
 def save_caller(folder):
-    """A random model that ends a turn after some six tokens."""
+    """A random model that ends a turn after some six tokens, and calls a tool in about half of its turns."""
     samples.save_caller("llama", folder)
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    for n in range(43, 50):
+        call = f'<tool_call>{{"name":"look_up","arguments":{{"n":{n - 30}}}}}</tool_call>'
+        stored["model"]["vocab"][call] = stored["model"]["vocab"].pop(f"w{n}")
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [tiny.EOS, *range(50, 60)]}))
     return str(folder)
 
@@ -66,7 +71,7 @@ def gradient_over_calls(model, calls):
 def test_gradients_equal_a_plain_reference_over_the_calls_as_they_were_made(tmp_path, engine):
     folder, log = save_caller(tmp_path), tmp_path / "log.jsonl"
     prompt = Prompt(Slot(1, 0), Row("w9 w8", None, {"log": str(log)}, ""), (1, 5, 9, 8, 3, 6))
-    model, spec, played = plain.load(folder), tiny.spec(folder, max_tokens=600), {}
+    model, spec, played = plain.load(folder), tiny.spec(folder, max_tokens=500), {}
 
     async def play(config, spy):
         async with rollout_of(config, spec) as rollout:

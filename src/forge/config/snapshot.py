@@ -46,6 +46,11 @@ class InputSnapshot:
         """The names of the files, less `.py`, and their folders. Other imports, such as torch's, pass quickly."""
         return {part.removesuffix(".py") for file in self.files for part in Path(file).parts}
 
+    @cached_property
+    def folders(self) -> set[str]:
+        """Every folder that holds a file. An agent's framework may add thousands, if it is installed from source."""
+        return {str(folder) for file in self.files for folder in Path(file).parents}
+
 
 _current = InputSnapshot()
 
@@ -132,7 +137,7 @@ class _RemovedModules:
                 if first_path(file) in _current.files and not os.path.isfile(file):
                     earlier = PathFinder.find_spec(name, folders[:index])
                     return earlier if earlier and earlier.origin else spec_from_file_location(name, file)
-        held = [place for place in places if any(file.startswith(f"{first_path(place)}/") for file in _current.files)]
+        held = [place for place in places if first_path(place) in _current.folders]
         if not held or PathFinder.find_spec(name, folders):
             return None
         namespace = ModuleSpec(name, None)

@@ -75,7 +75,8 @@ def cache_needs(
     """`capacity` is the memory of its device."""
     batch = given(config.policy.max_batch_size, USUAL_BATCH_SIZE)
     rows = max(config.group_size, batch if config.eval.names else min(batch, sequences_in_flight(config)))
-    in_flight = rows * (config.max_req_tokens / config.group_size + config.max_res_tokens + _VLLM_BLOCK_TOKENS)
+    sharers = 1 if config.agent else config.group_size  # An agent writes its own prompts.
+    in_flight = rows * (config.max_req_tokens / sharers + config.max_res_tokens + _VLLM_BLOCK_TOKENS)
     if engine.name == "torch":
         each = _cached_numbers(shape, 1) * compute.width
         return CacheNeeds(each, each * max_tokens, each * max(max_tokens, in_flight), longest=each * max_tokens)
