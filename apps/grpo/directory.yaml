@@ -1,4 +1,4 @@
-# An agent on the openai client follows a chain of managers through a directory, with one to four calls of a tool.
+# An agent on the openai client follows a chain of managers through a directory, with two or three calls of a tool.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 dataset: {path: "task:directory"}
 eval: {path: "task:directory"}
@@ -9,7 +9,7 @@ steps: 30
 prompts_per_step: 16
 group_size: 8
 trainer:
-  optimizer: {lr: 1.0e-5}
+  optimizer: {lr: 2.0e-5}
 gates:
   - last(eval/avg_reward) > first(eval/avg_reward) + 0.2
   - mean(rl_trainer/gen_kl_error) < 1e-2

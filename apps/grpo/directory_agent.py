@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from typing import Any
 
 from openai import AsyncOpenAI
@@ -17,26 +18,27 @@ LOOK_UP: Any = {
 }
 
 
-def _worked_call(name: str, manager: str, city: str) -> list[dict[str, Any]]:
-    function = {"name": "look_up", "arguments": json.dumps({"name": name})}
-    return [
-        {"role": "assistant", "tool_calls": [{"id": name, "type": "function", "function": function}]},
-        {"role": "tool", "tool_call_id": name, "content": json.dumps({"manager": manager, "city": city})},
-    ]
+def _worked_example(names: list[str], cities: list[str]) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = [{"role": "user", "content": f"Where does {names[0]}'s manager live?"}]
+    for (name, manager), city in zip(pairwise(names), cities, strict=True):
+        function = {"name": "look_up", "arguments": json.dumps({"name": name})}
+        messages += [
+            {"role": "assistant", "tool_calls": [{"id": name, "type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": name, "content": json.dumps({"manager": manager, "city": city})},
+        ]
+    return [*messages, {"role": "assistant", "content": f"In {cities[-1]}."}]
 
 
-# A small model that is only told of a tool hardly ever calls it. No row has these names.
-EXAMPLE = [
-    {"role": "user", "content": "Where does Nora's manager live?"},
-    *_worked_call("Nora", "Alex", "Lisbon"),
-    *_worked_call("Alex", "Beth", "Denver"),
-    {"role": "assistant", "content": "In Denver."},
+# With one example the model makes a second call once in 200 tries, too seldom to learn it. No row has these names.
+EXAMPLES = [
+    *_worked_example(["Nora", "Alex", "Beth"], ["Lisbon", "Denver"]),
+    *_worked_example(["Paul", "Rita", "Sam"], ["Milan", "Quito"]),
 ]
 
 
 async def solve(base_url: str, api_key: str, model: str, prompt: str, target: str, staff: str) -> float:
     """1 if the final answer names the right city, and no other of the directory."""
-    directory, messages = json.loads(staff), list[Any]([*EXAMPLE, {"role": "user", "content": prompt}])
+    directory, messages = json.loads(staff), list[Any]([*EXAMPLES, {"role": "user", "content": prompt}])
     async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         for _ in range(MAX_TURNS):
             completion = await client.chat.completions.create(

@@ -98,7 +98,7 @@ def _directory() -> list[dict[str, Any]]:
     while len(rows) < 1280:
         names, cities = generator.sample(_NAMES.split(), 6), generator.sample(_CITIES.split(), 6)
         staff = {name: {"manager": names[(i + 1) % 6], "city": cities[i]} for i, name in enumerate(names)}
-        levels = len(rows) % 4
+        levels = 1 + len(rows) % 2
         prompt = f"Where does {names[0]}" + "'s manager" * levels + " live?"
         rows[repr(staff)] = {"prompt": prompt, "target": cities[levels], "staff": json.dumps(staff)}
     return list(rows.values())
