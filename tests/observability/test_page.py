@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from forge.config.schema import Config, DatasetConfig
+from forge.config.schema import Config, MixtureConfig
 from forge.data.rows import Row
 from forge.observability.report import write_report
 from forge.rl import Completion, Episode, Group, Prompt, Slot
@@ -269,7 +269,7 @@ def test_an_episode_of_any_number_of_samples_is_one_row_and_a_run_without_reward
         Episode((sample(0, [-1]),), response="one"),
         Episode((), reward_failed=True),
     )
-    folder = RunFolder(Config(dataset=DatasetConfig("task:last_word"), output_dir=str(tmp_path / "run"), rewards=[]))
+    folder = RunFolder(Config(dataset=MixtureConfig("task:last_word"), output_dir=str(tmp_path / "run"), rewards=[]))
     folder.write_episodes("rollouts", 1, [Group(Prompt(Slot(1, 0), Row("Go", None, {}, ""), (1,)), episodes)])
     folder.release()
     page = show(tmp_path / "run")

@@ -108,8 +108,7 @@ class PolicyActor(ForgeActor):
     def _request(self, call: SamplerCall) -> Request:
         config, sampling, ids = self._config, self._config.policy.sampling_params, call.prompt
         if isinstance(ids, Row):
-            settings = (config.dataset.system_prompt, None, config.chat_template_kwargs)
-            ids = encode_prompt(self._tokenizer, ids, *settings)
+            ids = encode_prompt(self._tokenizer, ids, None, None, config.chat_template_kwargs)
         if (room := self._spec.max_tokens - len(ids)) < 1:
             raise InputError(
                 f"the rollout's prompt has {len(ids)} tokens, and a sequence at most {self._spec.max_tokens}; keep it "

@@ -28,7 +28,7 @@ def key(default: Any, allowed: Rule | tuple[str, ...] | Mapping[str, Rule] | Non
 
     `allowed` is a rule, the choices, or for a section the rules of its keys. Null and `auto` are not put to it.
     The `facts`: a resume `may_change` it; it names a `path`, or the user's `code`; an `auto` is `kept` on resume;
-    it maps names to entries, `each` of which holds some of the keys of that dataclass.
+    it lists entries or maps names to them, `each` of which holds some of the keys of that dataclass.
     """
     metadata = {"allowed": allowed, **facts}
     if callable(default):

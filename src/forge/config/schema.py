@@ -23,6 +23,9 @@ _BETAS = Rule(
 _ONE_HOST = {"hosts": Rule("null or 1, for each replica", lambda hosts: hosts == 1)}
 _ONE_PROCESS = {"procs": Rule("1, as this role has no ranks", lambda procs: procs == 1), **_ONE_HOST}
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR"}
+_NAME = r"\w[\w-]*"
+REASONING_GYM = "reasoning_gym"
+"""The prefix of a path, before its colon, and the reward that such data has by default."""
 
 
 @dataclass
@@ -45,6 +48,45 @@ class DatasetConfig:
     """Put before every prompt that has no system message of its own."""
     shuffle: bool = True
     """Visit the rows in a new seeded order each epoch."""
+    options: dict[str, Any] = key(dict)
+    """For `reasoning_gym:NAME`, the generator's settings, with `size` and `seed`."""
+
+    @property
+    def is_reasoning_gym(self) -> bool:
+        return self.path.startswith(f"{REASONING_GYM}:")
+
+
+@dataclass
+class SourceConfig(DatasetConfig):
+    """Data with its rewards: a source of a mixture, all of `dataset`, whose name is empty, or a held-out set."""
+
+    name: str = ""
+    """For metrics and rollouts/."""
+    weight: float = key(1.0, POSITIVE)
+    """Its share of the prompts is this, over the sum of the weights."""
+    rewards: list[Any] = key(list, code=True)
+    """In place of the top-level ones."""
+
+
+@dataclass
+class MixtureConfig(DatasetConfig):
+    sources: list[Any] = key(list, each=SourceConfig)
+    """In place of `path`: data sets to mix, each with its `name`, `path` and those of the keys above that differ."""
+
+    def source(self, **own: Any) -> SourceConfig:
+        return SourceConfig(**{one.name: getattr(self, one.name) for one in fields(DatasetConfig)} | own)
+
+    def check(self) -> None:
+        taken = {"sample", "evaluate_response"}  # Metrics have these where they have a source's name.
+        for index, own in enumerate(self.sources):
+            where = f"dataset.sources[{index}]"
+            for name in (name for name in ("name", "path") if not (own or {}).get(name)):
+                raise InputError(f"the config must set {where}.{name}")
+            if own["name"] in taken or not re.fullmatch(_NAME, own["name"]):
+                raise InputError(f"{where}.name={own['name']!r} is taken, or has more than letters, digits, _ and -")
+            if not POSITIVE.holds(weight := own.get("weight", 1)):
+                raise InputError(f"{where}.weight={weight} must be {POSITIVE.expected}")
+            taken.add(own["name"])
 
 
 @dataclass
@@ -59,6 +101,12 @@ class EvalSetConfig:
     prompt_key: str | None = None
     """This and `target_key` default to those of `dataset`."""
     target_key: str | None = None
+    options: dict[str, Any] = key(dict)
+    """If the path is that of `dataset`, each takes the place of that one's option of the same name."""
+    source: str | None = None
+    """The one of `dataset.sources` whose keys and rewards it takes. Default: the only one with the same path."""
+    rewards: list[Any] | None = key(None, code=True)
+    """In place of those of training."""
     every: int = key(10, NOT_NEGATIVE)
     """Steps between evaluations, which also run before the first step and after the last. 0: only those."""
     max_prompts: Any = auto(int, NoneType, kept=True)
@@ -89,7 +137,7 @@ class EvalConfig(EvalSetConfig):
 
     def check(self) -> None:
         for name in (name for name, own in self.sets.items() if own is not None):
-            if not re.fullmatch(r"\w[\w-]*", name):
+            if not re.fullmatch(_NAME, name):
                 raise InputError(f"eval.sets has the name {name!r}; use letters, digits, _ and -")
             if not self.sets[name].get("path"):
                 raise InputError(f"the config must set eval.sets.{name}.path")
@@ -462,9 +510,7 @@ class ActorConfig:
     """Hosts for each replica, from the launcher. With null it runs on its mesh's hosts, or else the controller's."""
     with_gpus: Any = key("auto", Rule("true, false or auto", lambda value: isinstance(value, bool)))
     """true, false or `auto`: GPUs for the roles that hold a model, where there are any."""
-    mesh_name: str | None = key(
-        None, Rule("letters, digits, _ and -", lambda name: bool(re.fullmatch(r"\w[\w-]*", name)))
-    )
+    mesh_name: str | None = key(None, Rule("letters, digits, _ and -", lambda name: bool(re.fullmatch(_NAME, name))))
     """Roles with one name share hosts. Default: the role's name."""
     threads: int | None = key(None, POSITIVE)
     """CPU threads for each rank. Default: the role's share of the cores."""
@@ -561,12 +607,12 @@ class TrainingConfig:
     steps: int = key(20, POSITIVE, may_change=True)
     """Batches to train on. Each makes a new version of the weights."""
     epochs: float | None = key(None, POSITIVE, may_change=True)
-    """Passes over the data, in place of `steps`."""
+    """Passes over the data, in place of `steps`. In a mixture, one has as many prompts as all sources have rows."""
     updates_per_batch: int = key(1, POSITIVE)
     """Optimizer steps on each batch, each on its share of the groups."""
     stall_timeout_s: float = key(3600.0, POSITIVE, may_change=True)
     """Fail, naming the calls that have not returned, when start-up or one step takes longer."""
-    dataset: DatasetConfig = key(DatasetConfig)
+    dataset: MixtureConfig = key(MixtureConfig)
     eval: EvalConfig = key(EvalConfig, may_change=True)
     trainer: TrainerConfig = key(TrainerConfig)
     recovery: RecoveryConfig = key(RecoveryConfig, may_change=True)
@@ -587,8 +633,51 @@ class TrainingConfig:
 
     @property
     def trains(self) -> bool:
-        """False in `forge eval`, which gives the trainer no processes."""
+        """False in `forge eval` and `forge try`, which give the trainer no processes."""
         return bool(self.actors.trainer.procs)
+
+    @property
+    def reads_dataset(self) -> bool:
+        """False in `forge eval`, which reads only the held-out sets."""
+        return self.trains or not self.eval.names
+
+    def data_sources(self) -> list[SourceConfig]:
+        """All the data that the run reads: what it trains on, and then each held-out set."""
+        return self.training_sources() * self.reads_dataset + [*map(self.eval_source, self.eval.names)]
+
+    def training_sources(self) -> list[SourceConfig]:
+        """The sources of the mixture, or else `dataset` alone, each with all of its keys and its rewards."""
+        data, shared = self.dataset, self.online.rewards if self.online else []
+        if not data.sources:
+            return [data.source(rewards=shared or [REASONING_GYM] * data.is_reasoning_gym)]
+        return [
+            data.source(**{"rewards": [REASONING_GYM] if data.source(**own).is_reasoning_gym else shared} | own)
+            for own in data.sources
+        ]
+
+    def eval_source(self, name: str) -> SourceConfig:
+        """A held-out set, which is read and scored as its training data is, but for the keys that it gives."""
+        held_out, sources = self.eval.of(name), self.training_sources()
+        unmixed = self.dataset.source(rewards=self.online.rewards if self.online else [])
+        kin = [
+            one for one in sources if (one.name == held_out.source if held_out.source else one.path == held_out.path)
+        ]
+        if held_out.source and not kin:
+            hint = suggest(held_out.source, [one.name for one in sources if one.name])
+            where = f"eval.sets.{name}" if "source" in self.eval.sets.get(name, {}) else "eval"
+            raise InputError(f"{where}.source={held_out.source} is none of dataset.sources; {hint}")
+        base = kin[0] if len(kin) == 1 else unmixed
+        if held_out.path != base.path:
+            base = replace(base, subset=None, revision=None, options={})
+        keys = ("path", "split", "subset", "revision", "prompt_key", "target_key", "rewards")
+        own = {key: value for key in keys if (value := getattr(held_out, key)) is not None}
+        options = {key: value for key, value in base.options.items() if key != "size"} | held_out.options
+        streaming = base.streaming and type(held_out.max_prompts) is int  # Otherwise all of it is read.
+        source = replace(base, name=f"eval/{name}", streaming=streaming, options=options, **own)
+        are_for_other_data = sources[0].path and not base.is_reasoning_gym
+        if source.is_reasoning_gym and "rewards" not in own and (are_for_other_data or not base.rewards):
+            return replace(source, rewards=[REASONING_GYM])
+        return source
 
     @property
     def needs_reference(self) -> bool:
@@ -615,15 +704,16 @@ class TrainingConfig:
     def user_code(self) -> list[str]:
         """Each `file.py:name` and `module:name` that the config gives."""
         values = [attrgetter(name)(self) for name in keys_with(self, "code")]
+        values += [source.rewards for source in self.data_sources()]
         entries = (entry for value in values for entry in (value if isinstance(value, list) else [value]))
         names = (str(entry.get("fn") if isinstance(entry, dict) else entry) for entry in entries)
-        return [name for name in names if ":" in name]
+        return [name for name in dict.fromkeys(names) if ":" in name]
 
     def check(self) -> None:
         """Refuse values that do not go together. Each section's `check` is called too, after each key's rule."""
         if self.updates_per_batch > (groups := self.batch_shape().groups):
             raise InputError(f"updates_per_batch={self.updates_per_batch} must be at most a step's {groups} groups")
-        if self.epochs and self.dataset.streaming:
+        if self.epochs and any(source.streaming for source in self.training_sources()):
             raise InputError("epochs needs the number of rows, which dataset.streaming=true does not give; set steps")
         meshes = set()
         for section in ("actors", "services"):
@@ -653,6 +743,8 @@ class OfflineConfig(TrainingConfig):
                 "dataset.streaming=true is not for a run that tokenises every row at load; "
                 "set it to false. For SFT, forge data prepare does that once"
             )
+        if self.dataset.sources:
+            raise InputError("dataset.sources is for a run that samples; join the data, and name it as dataset.path")
         super().check()
 
 
@@ -674,10 +766,10 @@ class Config(TrainingConfig):
     """This many steps in a row with nothing to learn from stop the run; null never does."""
     max_policy_age: int = key(1, NOT_NEGATIVE)
     """How many versions the sampler may lag the trainer. 0 is on-policy; with more it samples ahead."""
-    rewards: list[Any] = key(REQUIRED, Rule("a list of at least one reward", bool), code=True)
+    rewards: list[Any] = key(REQUIRED, code=True)
     """Built-in names, `file.py:function`, `module:function`, or `{fn, weight, name, options, on_failure}`; summed.
 
-    A reward model has `model`, a name or a folder, in place of `fn`.
+    A reward model has `model`, a name or a folder, in place of `fn`. Data with rewards of its own needs none here.
     """
     reward_timeout_s: float = key(30.0, POSITIVE, may_change=True)
     """One call of a reward is ended after this long, and has then failed."""
@@ -712,8 +804,9 @@ class Config(TrainingConfig):
         return BatchShape(self.prompts_per_step, self.group_size, self.max_req_tokens, self.max_res_tokens)
 
     def roles(self) -> dict[str, ActorConfig]:
-        used: dict[str, Any] = {"reward_actor": self.rewards, "environment": self.environment.in_use or self.agent}
-        used["reward_model"] = any(isinstance(entry, dict) and "model" in entry for entry in self.rewards)
+        rewards = [entry for source in self.data_sources() for entry in source.rewards]
+        used: dict[str, Any] = {"reward_actor": rewards, "environment": self.environment.in_use or self.agent}
+        used["reward_model"] = any(isinstance(entry, dict) and "model" in entry for entry in rewards)
         return {role: settings for role, settings in super().roles().items() if used.get(role, True)}
 
     def check(self) -> None:
@@ -724,8 +817,20 @@ class Config(TrainingConfig):
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")
         if self.tool_parser and not (self.agent or self.environment.tools):
             raise InputError("tool_parser reads the calls of environment.tools or of an agent, and there is neither")
-        held_out = "eval.path" if self.eval.path else "eval.sets"
-        for name, asked in {held_out: self.eval.names, "dynamic_sampling": self.dynamic_sampling.enabled}.items():
-            if asked and not self.rewards:
-                raise InputError(f"{name} needs rewards to score the answers with, and there are none")
+        self._check_rewards()
         super().check()
+
+    def _check_rewards(self) -> None:
+        """A schema whose `rewards` have a default trains without any."""
+        are_required = self.__dataclass_fields__["rewards"].default == REQUIRED
+        # `forge eval` may be given no training data.
+        for source in (one for one in self.training_sources() if one.path and not one.rewards):
+            own = f", or rewards for the source {source.name}" * bool(source.name)
+            if are_required:
+                raise InputError(f"the config must set rewards{own}, to a list of at least one reward")
+            if self.dynamic_sampling.enabled:
+                raise InputError(f"dynamic_sampling needs rewards to score the answers with; set rewards{own}")
+        for name in (name for name in self.eval.names if not self.eval_source(name).rewards):
+            where = f"eval.sets.{name}" if name else "eval"
+            ways = f"rewards or {where}.rewards" + f", or name {where}.source" * bool(self.dataset.sources)
+            raise InputError(f"{where}.path needs rewards to score the answers with; set {ways}")

@@ -29,8 +29,8 @@ class InputSnapshot:
     """The contents of each file, by its absolute path."""
     named: dict[str, str] = field(default_factory=dict)
     """The path of each file that the config names, with links followed."""
-    data: DataVersion = field(default_factory=DataVersion)
-    """The training data is too large to carry, so its readers check that it is still the same."""
+    data: tuple[DataVersion, ...] = ()
+    """Of each source of the training data. That is too large to carry, so its readers check that it is the same."""
     working_folder: WorkingFolder = field(default_factory=WorkingFolder)
     """All paths here are those of the run's start, and the project may have been renamed since."""
     model: ModelFiles = field(default_factory=ModelFiles)

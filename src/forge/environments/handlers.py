@@ -156,7 +156,7 @@ class EnvironmentCode:
 
 class AgentCode:
     def __init__(self, config: Config) -> None:
-        self._name, self._has_system_prompt = config.agent, bool(config.dataset.system_prompt)
+        self._name, self._has_system_prompt = config.agent, any(one.system_prompt for one in config.data_sources())
         self._solve = load_callable(str(config.agent), "the agent")
         self._signature = _Signature(self._solve, f"the agent {config.agent}")
         self.takes = self._signature.takes

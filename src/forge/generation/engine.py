@@ -15,7 +15,7 @@ from forge.config.schema import Config
 from forge.data.chat_format import ChatFormat
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import BrokenReplica
-from forge.rewards.functions import parse_rewards
+from forge.rewards.functions import configured_rewards
 from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
 
@@ -95,7 +95,7 @@ def stop_token_ids(model_folder: str, tokenizer_eos: int | None) -> frozenset[in
 def chat_format_of(config: Config, spec: ModelSpec) -> ChatFormat:
     tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
     # The reward `thinking` must see its tags, though the tokenizer may count them as special.
-    tags = [reward.options.get("tag") for reward in parse_rewards(config.rewards) if reward.fn == "thinking"]
+    tags = [reward.options.get("tag") for reward in configured_rewards(config) if reward.fn == "thinking"]
     return ChatFormat(
         tokenizer,
         config.chat_template_kwargs,

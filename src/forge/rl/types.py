@@ -275,6 +275,8 @@ class Prompt:
     """How many groups dynamic sampling has discarded in its slot."""
     eval_set: str = ""
     """The name of its held-out set. That of `eval.path` is empty."""
+    source: str = ""
+    """The name of its data among the config's `data_sources`."""
 
     def metric_scope(self) -> AbstractContextManager[None]:
         """Puts the metrics of work on this prompt in `metrics`, with evaluation's kept apart."""

@@ -41,7 +41,7 @@ class Agents:
     async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
         session = Session(self._config, self._chat, task.max_tokens, generate)
         with self._endpoint.serving(session) as key, Lease(self.pool, self._is_async, tries) as lease:
-            messages = as_messages(task.row.prompt, task.row.system or self._config.dataset.system_prompt)
+            messages = as_messages(task.row.prompt, task.row.system)
             own = {"base_url": self._endpoint.base_url, "api_key": key, "model": MODEL, "messages": messages}
             try:
                 result = await lease.stay("solve", task.values | own, is_excused=lambda: session.waiting > 0)

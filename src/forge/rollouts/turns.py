@@ -102,7 +102,7 @@ class _Play:
     async def _converse(self, row: Row, generate: Generate) -> bool:
         """Take turns until one side is done. Returns whether the episode ran out of tokens or turns before that."""
         config, task, transcript = self._config, self._task, Transcript(self._turns.chat)
-        context = transcript.of_row(row, config.dataset.system_prompt, self._turns.tools)
+        context = transcript.of_row(row, None, self._turns.tools)
         longest, unspent = min(task.prompt_tokens + config.max_res_tokens, task.max_tokens), config.max_res_tokens
         read, said = task.prompt_tokens, Messages()
         for number in range(config.environment.max_turns):

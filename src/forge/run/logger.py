@@ -127,7 +127,7 @@ class RunLogger:
             self._console.warn(text)
 
     def _warn_of_sampling(self, config: Config, batch: Batch, results: dict[str, float]) -> None:
-        if config.rewards and (advice := truncation_advice(batch, config)):
+        if "reward_actor" in config.roles() and (advice := truncation_advice(batch, config)):
             self._console.warn(f"a step had nothing to learn from, and {advice}")
         on_policy = batch.step == 1 or config.max_policy_age == 0
         if on_policy and results.get("rl_trainer/gen_kl_error", 0) > MAX_ON_POLICY_KL:

@@ -13,7 +13,6 @@ from forge.config.keys import AUTO
 from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
-from forge.data.rows import data_sources
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
@@ -79,7 +78,7 @@ def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConf
     tokenizer = None
     if config.online and AUTO in (config.online.max_req_tokens, config.online.max_res_tokens):
         with suppress(InputError):
-            for source in data_sources(config):
+            for source in config.data_sources():
                 next(read_records(source), None)
             tokenizer = find_tokenizer(config.tokenizer or config.model)
     lengths = settle_lengths(config, shape.settings, tokenizer)
