@@ -38,7 +38,7 @@ def test_a_shard_that_joins_or_leaves_is_refused(shards):
 def test_a_stream_that_is_edited_in_place_stops_at_its_next_window(tmp_path, monkeypatch):
     config = saved(tmp_path / "d.jsonl", [{"prompt": "w7"}] * (HEAD_ROWS + 1), streaming=True)
     version = DataVersion.of(config.path, [config.path], streaming=True)
-    monkeypatch.setattr(snapshot, "_current", snapshot.InputSnapshot(data=version))
+    monkeypatch.setattr(snapshot, "_current", snapshot.InputSnapshot(data=(version,)))
     prompts = PromptSet(config, tiny.tokenizer(), 100, 0)
     with open(config.path, "a") as file:
         file.write('{"prompt": "w8"}\n')

@@ -26,7 +26,7 @@ def grade(entries, *groups, timeout_s=30, trained=True, **columns):
         specs = parse_rewards(entries)
         pool = RewardPool(specs, 2, timeout_s)
         await pool.start()
-        grader, problem = Grader(specs, pool, len(groups)), Problem("p", "t", columns)
+        grader, problem = Grader({"": specs}, pool, {"": len(groups)}), Problem("p", "t", columns)
         try:
             scores = [grader.scores(await grader.verdicts(problem, responses(group)), trained) for group in groups]
             return [[score.total for score in group] for group in scores]

@@ -31,11 +31,11 @@ def scored(rewards, attempt=0, index=0):
 
 
 def test_every_try_has_a_fresh_prompt_while_the_data_lasts_and_first_tries_keep_theirs():
-    config, slots = tiny.config(*SETTINGS), [Slot(step, index) for step in range(1, 5) for index in range(3)]
-    assert sorted(position_of(slot, n, config, 36) for slot, n in product(slots, range(3))) == list(range(36))
+    config = tiny.config(*SETTINGS)
+    assert sorted(position_of(first, n, config, 36) for first, n in product(range(12), range(3))) == list(range(36))
     for rows in (1, 5):
-        for first, slot in enumerate(slots):
-            positions = [position_of(slot, attempt, config, rows) for attempt in range(3)]
+        for first in range(12):
+            positions = [position_of(first, attempt, config, rows) for attempt in range(3)]
             assert positions[0] == first and {position // rows for position in positions} == {first // rows}
 
 

@@ -15,7 +15,7 @@ from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
 from forge.observability.metrics import Records, metric_scope
-from forge.rewards.functions import Problem, Response, TrainerState, configured_rewards
+from forge.rewards.functions import Problem, Response, TrainerState, distinct, rewards_by_source
 from forge.rewards.grader import Grader, Score, Verdict
 from forge.rewards.pool import Outcome, RewardPool
 from forge.rl.types import Episode, Group
@@ -35,7 +35,9 @@ class Answers:
     def of(cls, group: Group, steps: int) -> "Answers":
         prompt, row = group.prompt, group.prompt.row
         state = TrainerState(prompt.slot.step - (0 if prompt.held_out else 1), steps)  # Evaluation follows its step.
-        problem = Problem(row.prompt, row.target, row.columns, trainer_state=state, system=row.system)
+        problem = Problem(
+            row.prompt, row.target, row.columns, trainer_state=state, system=row.system, source=prompt.source
+        )
         return cls(problem, prompt.token_ids, [*map(_response, group.episodes)])
 
 
@@ -56,13 +58,14 @@ class RewardActor(ForgeActor):
 
     def __init__(self, config: Config, workers: int, tokenizer_folder: str | None = None) -> None:
         """The tokenizer is for rewards that name `prompt_text`."""
-        specs, replicas = configured_rewards(config), config.services.reward_actor.num_replicas
-        groups = config.steps * config.prompts_per_step // replicas
-        functions = [spec for spec in specs if spec.is_function]
+        rewards, replicas = rewards_by_source(config), config.services.reward_actor.num_replicas
+        weights = {source.name: source.weight for source in config.training_sources()}
+        each = config.steps * config.prompts_per_step / replicas / sum(weights.values())
+        functions = [spec for spec in distinct(rewards) if spec.is_function]
         grows = bool(functions) and not config.services.reward_actor.threads
         options = {"grows": grows, "max_calls": config.reward_concurrency}
         self._pool = RewardPool(functions, workers if functions else 1, config.reward_timeout_s, **options)
-        self._grader = Grader(specs, self._pool, max(groups, 1), replicas)
+        self._grader = Grader(rewards, self._pool, {name: each * own for name, own in weights.items()}, replicas)
         self._config = config
         self._tokenizer_folder = tokenizer_folder
         self._tokenizer: Any = None
@@ -98,9 +101,10 @@ class RewardActor(ForgeActor):
     async def _verdicts(self, answers: Answers) -> list[Verdict]:
         problem, is_given = answers.problem, any(one.environment_reward is not None for one in answers.responses)
         giver = "agent" if self._config.agent else "rollout" if self._config.rollout else None
-        if giver and is_given and not any(needs.environment_reward for needs in self._pool.needs):
+        if giver and is_given and not self._grader.environment_readers(problem.source):
+            where = f"the rewards of {problem.source.rstrip('/')}" if problem.source else "rewards"
             raise InputError(
-                f"the {giver} gives its episodes a reward, which no reward reads; add environment to rewards"
+                f"the {giver} gives its episodes a reward, which no reward reads; add environment to {where}"
             )
         if self._tokenizer is not None:
             text = self._tokenizer.decode(list(answers.prompt_ids), skip_special_tokens=False)

@@ -8,6 +8,7 @@ from forge.actors.reward import Answers
 from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.observability import Tracer
+from forge.rewards.functions import rewards_by_source
 from forge.rewards.pool import Outcome
 from forge.rewards.reward_model import RewardModelSpec
 
@@ -20,6 +21,7 @@ class RewardModelActor(ForgeActor):
     def __init__(self, config: Config, specs: Sequence[RewardModelSpec], dtype: str, in_lockstep: bool) -> None:
         """A run `in_lockstep` repeats bit for bit, so no group's rounding may depend on when the others arrive."""
         self._specs, self._dtype = specs, dtype
+        self._names = {source: {spec.name for spec in own} for source, own in rewards_by_source(config).items()}
         self._most_groups = 1 if in_lockstep else config.prompts_per_step
         self._waiting: dict[object, Answers] = {}
         self._scored: dict[object, Outcomes] = {}
@@ -49,7 +51,11 @@ class RewardModelActor(ForgeActor):
             self._waiting.pop(call, None)
 
     def _score(self, groups: list[Answers]) -> list[Outcomes]:
-        inputs = [(answers.problem, answers.responses) for answers in groups]
+        scored: list[Outcomes] = [{} for _ in groups]
         with Tracer("reward_model_perf/score", track_memory=True):
-            by_model = {model.spec.name: model.score(inputs) for model in self._models}
-        return [{name: outcomes[index] for name, outcomes in by_model.items()} for index in range(len(groups))]
+            for model in self._models:
+                if own := [i for i, one in enumerate(groups) if model.spec.name in self._names[one.problem.source]]:
+                    inputs = [(groups[i].problem, groups[i].responses) for i in own]
+                    for index, outcomes in zip(own, model.score(inputs), strict=True):
+                        scored[index][model.spec.name] = outcomes
+        return scored

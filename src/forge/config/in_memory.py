@@ -71,6 +71,8 @@ class InMemoryFiles:
         self._added: list[Path] = []
         self._functions: defaultdict[str, dict[str, Callable[..., Any]]] = defaultdict(dict)
         self._code: dict[str, str] = {}
+        self._listed: defaultdict[str, set[str]] = defaultdict(set)
+        """The names of the functions in each list of rewards, and in each other section."""
 
     def store(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords by dotted key, with the name of a file in place of rows and of functions."""
@@ -101,7 +103,11 @@ class InMemoryFiles:
     def _plain(self, value: Any, key: str) -> Any:
         if value is None or isinstance(value, str | int | float):
             return value
-        if re.fullmatch(r"(dataset|eval)\.(.*\.)?path", key) and not isinstance(value, os.PathLike):
+        if (
+            re.fullmatch(r"(dataset|eval)\.(.*\.)?path", key)
+            and ".options." not in key
+            and not isinstance(value, os.PathLike)
+        ):
             return self._write_rows(key.removesuffix(".path"), value)
         if hasattr(value, "save_pretrained"):
             raise InputError(
@@ -126,13 +132,16 @@ class InMemoryFiles:
         """
         if ".options." in key:
             raise InputError(f"{key} is a function, and options are plain values; bind it with functools.partial")
-        functions = self._functions[section := key.partition(".")[0]]
+        owner = re.match(r"(dataset|eval)\.(.*\.)?rewards\.", key)
+        section = "rewards" if owner else key.partition(".")[0]
+        functions, listed = self._functions[section], self._listed[owner[0] if owner else section]
         inner = getattr(function, "func", function)
         base = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
         name, number = "lambda_1" if base == "lambda" else base, 1
-        while name in functions:
+        while name in listed or functions.get(name, function) != function:  # Sources may share a reward.
             name = f"{base}_{(number := number + 1)}"
         functions[name] = function
+        listed.add(name)
         return lambda: f"{self._code[section]}:{name}"
 
     def _write_rows(self, key: str, rows: Any) -> str:

@@ -53,7 +53,7 @@ class _Stamp(NamedTuple):
 @dataclass(frozen=True)
 class DataVersion:
     name: str = ""
-    """The config's `dataset.path`."""
+    """The data's `path` in the config."""
     digests: dict[str, str] = field(default_factory=dict)
     """Each file's digest, in the order of reading. A file of the hub has its commit in its name."""
     by_contents: bool = True

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from argparse import ArgumentParser
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import reduce
 from operator import getitem
@@ -84,6 +84,9 @@ def keep_as_typed(tree: dict[str, Any], text: str, types: Mapping[str, Any], ori
             name, value = f"{prefix}{key.value}", values.get(str(key.value))
             if isinstance(value, dict):
                 walk(value, node, f"{name}.")
+            elif name == "dataset.sources" and isinstance(value, list):  # Each has the keys of `dataset`.
+                for entry, own in zip(value, node.value, strict=True):
+                    walk(entry, own, "dataset.")
             elif isinstance(node, yaml.ScalarNode) and not node.style and value is not None:
                 if name == "dataset.system_prompt" and re.match(r"[ \t]+##", text[node.end_mark.index :]):
                     raise InputError(
@@ -143,6 +146,10 @@ def _merged(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str) -> An
         _check_shape(tree, schema, origin, prefix, Config if prefix else schema)
         if tree.get("epochs") and "steps" in tree:
             raise InputError(f"{origin}: epochs takes the place of steps; set one of them")
+        if isinstance(data := tree.get("dataset"), dict) and (data.get("path") or data.get("sources")):
+            if data.get("path") and data.get("sources"):
+                raise InputError(f"{origin}: dataset.sources takes the place of dataset.path; set one of them")
+            tree = tree | {"dataset": {"path": "", "sources": []} | data}
         with _explained(f"{origin}: {prefix}"):
             merged.merge_with({"epochs": None} | tree if "steps" in tree else tree)  # Whichever is given later wins.
     return merged
@@ -150,7 +157,11 @@ def _merged(schema: type, layers: Sequence[tuple[str, Tree]], prefix: str) -> An
 
 def _instance(merged: Any, prefix: str) -> Any:
     with _explained(prefix):
-        if missing := sorted(OmegaConf.missing_keys(merged)):
+        missing = sorted(OmegaConf.missing_keys(merged))
+        if "rewards" in missing and "dataset.path" not in missing:  # The data may have its own; `check` knows.
+            merged.rewards = []
+            missing.remove("rewards")
+        if missing:
             hint = _NOT_STORED if any(key.startswith(_ENV) for key in missing) else ""
             raise InputError(f"the config must set {', '.join(prefix + key for key in missing)}{hint}")
         _refuse_references_to_auto(merged, prefix)
@@ -173,8 +184,10 @@ def _convert_autos(section: Any, prefix: str) -> None:
         if dataclasses.is_dataclass(value):
             _convert_autos(value, f"{prefix}{field.name}.")
         elif kind := field.metadata.get("each"):
-            for name, entry in value.items():
-                value[name] = _typed_entry(entry, kind, f"{prefix}{field.name}.{name}")
+            for at, entry in _entries(value):
+                value[at] = _typed_entry(
+                    entry, kind, prefix + field.name + (f"[{at}]" if type(value) is list else f".{at}")
+                )
         elif types and value != AUTO and type(value) not in types:
             try:
                 setattr(section, field.name, _NODES[types[0]](value, is_optional=False)._value())
@@ -183,12 +196,16 @@ def _convert_autos(section: Any, prefix: str) -> None:
                 raise InputError(f"{prefix}{field.name}={value} must be {allowed} or auto") from None
 
 
+def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(value) if isinstance(value, list) else value.items()
+
+
 def _typed_entry(entry: Any, kind: type, name: str) -> Tree | None:
     """Some of the keys of `kind`, checked and converted as a section's are."""
     if entry is None:
         return None
     if not isinstance(entry, dict):
-        raise InputError(f"{name} must hold keys and values, as in {name}.path=FILE")
+        raise InputError(f"{name} must hold keys and values, as in {{path: FILE}}")
     section = build(kind, [("the config", escaped(entry))], f"{name}.")
     return {key: getattr(section, key) for key in entry}
 
@@ -295,7 +312,7 @@ def _anchor_paths(tree: Tree, folder: Path, schema: type) -> None:
             section[key] = anchored(section[key])
     for named, field in all_keys(schema):
         with suppress(LookupError, TypeError, AttributeError):
-            for entry in reduce(getitem, named.split("."), tree).values() if "each" in field.metadata else ():
+            for _, entry in _entries(reduce(getitem, named.split("."), tree)) if "each" in field.metadata else ():
                 _anchor_paths(entry, folder, field.metadata["each"])
 
 
@@ -317,7 +334,7 @@ def _check_shape(tree: Tree, schema: type, origin: str, prefix: str, root: type)
         if (dataclasses.is_dataclass(kind) or get_origin(kind) is dict) and not isinstance(value, dict):
             found = "" if name in ("provisioner", _ENV) else f", not {value!r}"
             raise InputError(f"{origin}: {name} must hold keys and values{found}")
-        if get_origin(kind) is list and not isinstance(value, list):
+        if not isinstance(value, list) and (get_origin(kind) is list or (kind == list[Any] | None and value)):
             raise InputError(f"{origin}: {name} must be a list, given whole, as in {name}=[a,b]")
         if dataclasses.is_dataclass(kind):
             _check_shape(value, kind, origin, f"{name}.", root)

@@ -8,9 +8,9 @@ import heapq
 import logging
 import os
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -21,7 +21,7 @@ from forge.config import snapshot
 from forge.config.keys import AUTO, given
 from forge.config.schema import Config, DatasetConfig, TrainingConfig
 from forge.data.lengths import Lengths, text_bytes
-from forge.data.rows import HEAD_ROWS, Row, RowCache, eval_source, read_rows
+from forge.data.rows import HEAD_ROWS, Row, RowCache, read_rows
 from forge.data.tokenizer import (
     Tools,
     checked_prompts,
@@ -40,6 +40,7 @@ _ROUNDS = 6
 
 # So many of the training rows with the most text are tokenised, and so much text: a second or two of work.
 _ROWS, _BYTES = 2048, 4_000_000
+_GENERATED_ROWS = 128
 
 
 def permuted(place: int, size: int, seed: str) -> int:
@@ -70,7 +71,7 @@ class PromptSet:
         config: DatasetConfig,
         tokenizer: Any,
         max_tokens: int,
-        seed: int,
+        seed: int | str,
         vocabulary: int | None = None,
         tools: Tools | None = None,
         variables: Mapping[str, Any] | None = None,
@@ -145,14 +146,29 @@ class PromptSet:
                 raise self._failure
             try:
                 self._rows.extend(islice(self._stream, count - len(self)))
-                snapshot.current().data.require_unchanged(self._config.path, is_open=True)
+                require_unchanged(self._config)
             except InputError as error:
                 self._failure = error
                 raise
 
 
+def require_unchanged(source: DatasetConfig) -> None:
+    """Call it after reading more of training data that is open."""
+    for version in snapshot.current().data:
+        version.require_unchanged(source.path, is_open=True)
+
+
+def with_system_prompt(row: Row, source: DatasetConfig) -> Row:
+    return replace(row, system=row.system or source.system_prompt)
+
+
 def prompt_encoder(config: Config, tokenizer: Any, tools: Tools | None) -> Callable[[Row], tuple[int, ...]]:
-    return lambda row: encode_prompt(tokenizer, row, config.dataset.system_prompt, tools, config.chat_template_kwargs)
+    """For rows `with_system_prompt`."""
+    return lambda row: encode_prompt(tokenizer, row, None, tools, config.chat_template_kwargs)
+
+
+def _first_rows(source: DatasetConfig, limit: int | None) -> Iterator[Row]:
+    return (with_system_prompt(row, source) for row in islice(read_rows(source), limit))
 
 
 def read_held_out(
@@ -160,7 +176,7 @@ def read_held_out(
 ) -> list[tuple[Row, tuple[int, ...]]]:
     """A held-out set's prompts, with none left out. Each must leave the model's `positions` room for an answer."""
     lengths, prompts = Lengths(encode, positions - 1), []
-    for row in islice(read_rows(eval_source(config, name)), given(config.eval.of(name).max_prompts, None)):
+    for row in _first_rows(config.eval_source(name), given(config.eval.of(name).max_prompts, None)):
         if (token_ids := lengths.fitting(row)) is None:
             raise InputError(
                 f"{row.source}: the held-out prompt has {lengths.describe(row)}, and the model only {positions} "
@@ -188,6 +204,8 @@ class Measured:
     held_out: int
     reasons: bool
     """The chat template has a place for reasoning."""
+    is_partial: bool = False
+    """Only the first training rows were read, of a stream or a generator."""
 
 
 def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
@@ -241,14 +259,17 @@ class _Measurer:
         encode = prompt_encoder(config, tokenizer, tools)
         sets = (read_held_out(config, name, encode, context) for name in config.eval.names)
         held_out, training = max((len(ids) for prompts in sets for _, ids in prompts), default=0), 0
-        if config.max_req_tokens == AUTO:  # `forge eval` may be given no training data.
-            training = self._longest(Lengths(encode, context - 1)) if config.dataset.path else held_out
+        sources = [source for source in config.training_sources() if source.path]  # `forge eval` may be given none.
+        if config.max_req_tokens == AUTO:
+            training = max((self._longest(one, Lengths(encode, context - 1)) for one in sources), default=held_out)
         reasons = any(word in str(tokenizer.chat_template) for word in ("think", "reasoning"))
-        return Measured(training, held_out, reasons)
+        return Measured(training, held_out, reasons, any(one.streaming or one.is_reasoning_gym for one in sources))
 
-    def _longest(self, lengths: Lengths) -> int:
-        source, longest, spent = self._config.dataset, 0, 0
-        rows = islice(read_rows(source), HEAD_ROWS if source.streaming else None)
+    def _longest(self, source: DatasetConfig, lengths: Lengths) -> int:
+        longest = spent = 0
+        rows = _first_rows(
+            source, _GENERATED_ROWS if source.is_reasoning_gym else HEAD_ROWS if source.streaming else None
+        )
         for row in heapq.nlargest(_ROWS, filter(lengths.may_fit, rows), key=text_bytes):
             with suppress(InputError):  # The dataset actor says what is wrong with a row.
                 longest = max(longest, len(lengths.fitting(row) or ()))

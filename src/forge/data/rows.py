@@ -8,11 +8,11 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import IO, Any
 
-from forge.config.schema import DatasetConfig, TrainingConfig
+from forge.config.schema import DatasetConfig
 from forge.data.columns import after_prompt, as_messages, check_whole, read_input
 from forge.data.messages import Messages, is_unfinished, says_something, text_or_messages
 from forge.data.records import (
@@ -59,23 +59,7 @@ class Row:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The row's own template variables. Each overrides the config's of the same name."""
     system: str | None = None
-    """The row's `system` column, which takes the place of `dataset.system_prompt`."""
-
-
-def data_sources(config: TrainingConfig) -> list[DatasetConfig]:
-    """All the data that a config reads: what it trains on, and then each held-out set."""
-    return [config.dataset] * config.trains + [eval_source(config, name) for name in config.eval.names]
-
-
-def eval_source(config: TrainingConfig, name: str) -> DatasetConfig:
-    """A held-out set, which is read as the training set is, but for the keys that it gives."""
-    held_out, source = config.eval.of(name), config.dataset
-    if held_out.path != source.path:
-        source = replace(source, subset=None, revision=None)
-    keys = ("path", "split", "subset", "revision", "prompt_key", "target_key")
-    own = {key: value for key in keys if (value := getattr(held_out, key)) is not None}
-    streaming = source.streaming and type(held_out.max_prompts) is int  # Otherwise all of it is read.
-    return replace(source, streaming=streaming, **own)
+    """The row's `system` column. In a run's `Prompt` it is otherwise the `system_prompt` of the row's data."""
 
 
 def read_rows(config: DatasetConfig, unread: Sequence[str] = ()) -> Iterator[Row]:
@@ -114,7 +98,8 @@ def survey(config: DatasetConfig, whole: bool, unread: Sequence[str] = ()) -> tu
     """The columns of the first rows, or of all, and whether any of those has a target."""
     columns: set[str] = set()
     has_target = False
-    for row in islice(read_rows(config, unread), None if whole and not config.streaming else HEAD_ROWS):
+    limit = None if whole and not config.streaming else HEAD_ROWS
+    for row in islice(read_rows(config, unread), 1 if config.is_reasoning_gym else limit):  # Its rows are all alike.
         columns.update(row.columns)
         has_target |= row.target is not None
     return sorted(columns), has_target

@@ -22,7 +22,7 @@ from typing import Any
 
 from forge.config.paths import expanded
 from forge.config.schema import DatasetConfig
-from forge.data import arrow
+from forge.data import arrow, reasoning_gym
 from forge.data.arrow import read_parquet, read_stream
 from forge.data.records import RecordStream, rate_header
 from forge.data.repairs import with_chats, without_copied_padding
@@ -123,6 +123,10 @@ def task_records(name: str, split: str) -> list[dict[str, Any]]:
 
 
 def read_records(config: DatasetConfig) -> RecordStream:
+    if config.is_reasoning_gym:
+        return reasoning_gym.records(config)
+    if config.options:
+        raise InputError(f"{config.path} takes no options; those are for reasoning_gym:NAME")
     if config.path.startswith(TASK_PREFIX):
         numbered = enumerate(task_records(config.path, config.split), start=1)
         return ((f"{config.path}:{number}", record) for number, record in numbered)
@@ -137,6 +141,8 @@ def data_files(config: DatasetConfig) -> list[str]:
     """The files that `read_records` reads, in order. A built-in task has none."""
     if config.path.startswith(TASK_PREFIX):
         return []
+    if config.is_reasoning_gym:
+        return [reasoning_gym.release()]
     return arrow.files_of_split(config) if _is_data_set(config.path) else [str(expanded(config.path).absolute())]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from forge.rewards.maths import math_reward
 from forge.rewards.maths.answers import without_reasoning
+from forge.rewards.reasoning_gym import reasoning_gym_reward
 
 
 def exact_match_reward(prompt: Any, response: str, target: Any, *, answer_text: str | None = None) -> float:
@@ -90,6 +91,7 @@ BUILT_IN: dict[str, Callable[..., float | None]] = {
     "last_word": last_word_reward,
     "length_penalty": length_penalty_reward,
     "math": math_reward,
+    "reasoning_gym": reasoning_gym_reward,
     "thinking": thinking_reward,
     "torchforge_math": torchforge_math_reward,
     "torchforge_thinking": torchforge_thinking_reward,

@@ -1,13 +1,15 @@
 """Loads the config's `rewards` and calls its functions: in Forge's way, or as TRL's `GRPOTrainer` or verl does."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Literal
 
-from forge.config.schema import Config, DatasetConfig
+from forge.config.keys import given
+from forge.config.schema import Config, DatasetConfig, SourceConfig
 from forge.config.user_code import is_async, load_callable
 from forge.errors import InputError, suggest
 from forge.observability import notice, record_metric
@@ -52,15 +54,44 @@ class RewardSpec:
 
 
 def configured_rewards(config: Config) -> list[RewardSpec]:
-    """The run's rewards, with the options that default to its other settings."""
-    specs = parse_rewards(config.rewards)
-    if not (config.environment.fn or config.agent or config.rollout) and any(
-        spec.fn == "environment" for spec in specs
-    ):
-        raise InputError(
-            "the reward environment needs a class in environment.fn, an agent or a rollout; tools alone give no reward"
-        )
-    return [_with_lengths(spec, config.max_res_tokens) if spec.fn == "length_penalty" else spec for spec in specs]
+    """Each of the run's rewards once, however many sources have it."""
+    return distinct(rewards_by_source(config))
+
+
+def distinct(by_source: Mapping[str, Sequence[RewardSpec]]) -> list[RewardSpec]:
+    """A name stands for one reward in the whole run. Only its `weight` and `on_failure` may differ by source."""
+    found: dict[str, RewardSpec] = {}
+    for spec in (spec for specs in by_source.values() for spec in specs):
+        first = found.setdefault(spec.name, spec)
+        if (first.fn, first.model, first.options) != (spec.fn, spec.model, spec.options):
+            raise InputError(
+                f"two rewards are named {spec.name}, and differ in fn, model or options; give one another name"
+            )
+    return [*found.values()]
+
+
+def rewards_by_source(config: Config) -> dict[str, list[RewardSpec]]:
+    """The rewards of each of the `data_sources`, with the options that default to the run's other settings."""
+    found, longest = {}, given(config.max_res_tokens, 1 << 62)
+    for source in config.data_sources():
+        with about(source):
+            specs = parse_rewards(source.rewards)
+            found[source.name] = [_with_lengths(one, longest) if one.fn == "length_penalty" else one for one in specs]
+        if not (config.environment.fn or config.agent or config.rollout) and any(s.fn == "environment" for s in specs):
+            raise InputError(
+                "the reward environment needs a class in environment.fn, an agent or a rollout; "
+                "tools alone give no reward"
+            )
+    return found
+
+
+@contextmanager
+def about(source: SourceConfig) -> Iterator[None]:
+    """Have a refusal say which data it is about, where the run has several."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"for {source.name.rstrip('/')}, {error}" if source.name else str(error)) from None
 
 
 def parse_rewards(entries: Sequence[Any]) -> list[RewardSpec]:
@@ -137,6 +168,8 @@ class Problem:
     """The system prompt, which goes before a prompt that has none."""
     data_source: str = ""
     """What verl's functions get where the row has no such column."""
+    source: str = ""
+    """The name of its data, which decides its rewards."""
 
     def within(self, dataset: DatasetConfig) -> "Problem":
         """With the data set's system prompt and path, unless it has its own."""
@@ -215,10 +248,10 @@ class RewardFunction:
             raise InputError(f"the reward {fn} needs a target; name its column in dataset.target_key")
 
     def _check_options(self) -> None:
-        given = set(self._given) - {"data_source"}
-        settable = self._parameters.keys() - given
+        ours = set(self._given) - {"data_source"}
+        settable = self._parameters.keys() - ours
         for name in self.spec.options:
-            if name in given or not (name in settable or self._takes_all):
+            if name in ours or not (name in settable or self._takes_all):
                 raise InputError(f"the reward {self.spec.fn} has no option {name}; {suggest(name, settable)}")
 
     def _check_clashes(self, columns: Sequence[str]) -> None:

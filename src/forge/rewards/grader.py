@@ -1,12 +1,13 @@
 """Scores a group with every reward, gives failures a value, and watches for rewards that cannot teach."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from forge.errors import RunError
 from forge.observability import Reduce, notice, record_metric
-from forge.rewards.functions import JUDGE, Problem, Response, RewardSpec
+from forge.rewards.functions import JUDGE, Problem, Response, RewardSpec, distinct
 from forge.rewards.judge import Judge
 from forge.rewards.pool import Outcome, RewardPool
 
@@ -24,6 +25,8 @@ class Verdict(NamedTuple):
 
     outcomes: tuple[Outcome, ...]
     environment_failed: bool
+    source: str
+    """The name of the data, whose rewards the outcomes are in the order of."""
 
 
 class Score(NamedTuple):
@@ -37,24 +40,23 @@ class Score(NamedTuple):
 class _Health:
     """One reward's history."""
 
-    def __init__(self, spec: RewardSpec, run_groups: int) -> None:
-        self._name, self._on_failure = spec.name, spec.on_failure
-        self._run_groups = run_groups
+    def __init__(self, run_groups: float) -> None:
+        self._run_groups = max(int(run_groups), 1)
         self._groups = 0
         self._failed_groups = 0
         self._has_failed = self._has_worked = self._has_varied = False
 
-    def see(self, outcomes: Sequence[Outcome], values: Sequence[float | None], trained: bool) -> None:
+    def see(self, spec: RewardSpec, outcomes: Sequence[Outcome], values: Sequence[float | None], trained: bool) -> None:
         errors = [outcome.error for outcome in outcomes if outcome.error]
         if errors and not self._has_failed:
             self._has_failed = True
-            if self._on_failure is None:
+            if spec.on_failure is None:
                 effect = "It scores such episodes no better than 0 or any other of their group; on_failure changes that"
-            elif self._on_failure == "skip":
+            elif spec.on_failure == "skip":
                 effect = "Such episodes get no advantage, and count as failures in evaluation"
             else:
-                effect = f"It scores such episodes {self._on_failure:g}"
-            notice(f"the reward {self._name} failed ({errors[0].splitlines()[-1]}). {effect}")
+                effect = f"It scores such episodes {spec.on_failure:g}"
+            notice(f"the reward {spec.name} failed ({errors[0].splitlines()[-1]}). {effect}")
         if not trained:
             return
 
@@ -63,11 +65,11 @@ class _Health:
         self._has_worked |= len(errors) < len(outcomes)
         limit = FAILED_GROUPS_LATER if self._has_worked else min(FAILED_GROUPS_AT_START, self._run_groups)
         if self._failed_groups >= limit:
-            raise RunError(f"the reward {self._name} fails on every response:\n{errors[-1]}")
+            raise RunError(f"the reward {spec.name} fails on every response:\n{errors[-1]}")
 
         self._has_varied |= _varies(values)
         if not self._has_varied and self._groups == min(TIED_GROUPS, self._run_groups):
-            notice(f"the reward {self._name} has been constant within every group so far, so it teaches nothing")
+            notice(f"the reward {spec.name} has been constant within every group so far, so it teaches nothing")
 
 
 def _varies(values: Sequence[float | None]) -> bool:
@@ -75,16 +77,25 @@ def _varies(values: Sequence[float | None]) -> bool:
 
 
 class Grader:
-    def __init__(self, specs: Sequence[RewardSpec], pool: RewardPool, run_groups: int, replicas: int = 1) -> None:
-        """The `pool` has those of the specs that are functions.
+    def __init__(
+        self,
+        rewards: Mapping[str, Sequence[RewardSpec]],
+        pool: RewardPool,
+        run_groups: Mapping[str, float],
+        replicas: int = 1,
+    ) -> None:
+        """`rewards` are by source, and the `pool` has those of the `distinct` ones that are functions.
 
-        `run_groups` is how many training groups this grader will see in all, as one of the run's `replicas`.
+        `run_groups` is how many training groups of each source this grader will see, as one of the run's `replicas`.
         """
-        self._specs = specs
-        self._pool = pool
+        self._rewards, self._pool, specs = rewards, pool, distinct(rewards)
         self._in_pool = {spec.name: index for index, spec in enumerate(one for one in specs if one.is_function)}
         self._judges = {spec.name: Judge(spec, replicas) for spec in specs if spec.fn == JUDGE}
-        self._health = [_Health(spec, run_groups) for spec in specs]
+        groups = defaultdict[str, float](float)
+        for source, own in rewards.items():
+            for spec in own:
+                groups[spec.name] += run_groups.get(source, 0)
+        self._health = {name: _Health(count) for name, count in groups.items()}
 
     async def close(self) -> None:
         await asyncio.gather(*(judge.close() for judge in self._judges.values()))
@@ -93,21 +104,27 @@ class Grader:
         self, problem: Problem, responses: Sequence[Response], model_outcomes: Mapping[str, list[Outcome]] | None = None
     ) -> list[Verdict]:
         """`model_outcomes` are those of each reward model, by the reward's name."""
-        calls = {name: self._pool.score(index, problem, responses) for name, index in self._in_pool.items()}
-        calls |= {name: judge.score(problem, responses) for name, judge in self._judges.items()}
+        names = [spec.name for spec in self._rewards[problem.source]]
+        calls = {n: self._pool.score(self._in_pool[n], problem, responses) for n in names if n in self._in_pool}
+        calls |= {name: self._judges[name].score(problem, responses) for name in names if name in self._judges}
         by_name = dict(zip(calls, await asyncio.gather(*calls.values()), strict=True), **model_outcomes or {})
-        by_reward = [by_name[spec.name] for spec in self._specs]
-        return [Verdict(tuple(own[i] for own in by_reward), one.environment_failed) for i, one in enumerate(responses)]
+        return [
+            Verdict(tuple(by_name[name][i] for name in names), one.environment_failed, problem.source)
+            for i, one in enumerate(responses)
+        ]
 
     def scores(self, verdicts: Sequence[Verdict], trained: bool) -> list[Score]:
-        """Evaluation's answers are not `trained`: each gets a number, and none shows whether a reward can teach."""
+        """The verdicts are of one source.
+
+        Evaluation's answers are not `trained`: each gets a number, and none shows whether a reward can teach.
+        """
         terms: list[list[float]] = [[] for _ in verdicts]
         parts: list[dict[str, float | None]] = [{} for _ in verdicts]
         skipped: set[int] = set()
-        for index, spec in enumerate(self._specs):
+        for index, spec in enumerate(specs := self._rewards[source := verdicts[0].source]):
             outcomes = [verdict.outcomes[index] for verdict in verdicts]
             failed = {i for i, outcome in enumerate(outcomes) if outcome.error}
-            if self._fails_with_environment(spec):
+            if spec in (self.environment_readers(source) or specs):  # Or else a crash would cost nothing.
                 failed |= {i for i, verdict in enumerate(verdicts) if verdict.environment_failed}
             if spec.on_failure == "skip" and trained:
                 skipped |= failed
@@ -115,22 +132,23 @@ class Grader:
             else:
                 stand_in = _failure_value(spec, outcomes)
             values = [stand_in if i in failed else outcome.value for i, outcome in enumerate(outcomes)]
-            self._health[index].see(outcomes, values, trained)
+            self._health[spec.name].see(spec, outcomes, values, trained)
             _record(spec.name, outcomes, [value for value in values if value is not None])
             for own, named, value in zip(terms, parts, values, strict=True):
                 named[spec.name] = value
                 own += [] if value is None else [spec.weight * value]
         totals = [sum(own, 0.0) if (own or not trained) and i not in skipped else None for i, own in enumerate(terms)]
-        _record_mean(f"{_KEY}/avg_total_reward", [total for total in totals if total is not None])
+        for key in (_KEY, f"reward/{source}") if source and trained else (_KEY,):
+            _record_mean(f"{key}/avg_total_reward", [total for total in totals if total is not None])
         if trained:
             record_metric(f"{_KEY}/tied_group_fraction", not _varies(totals))
         failures = (one.environment_failed or any(outcome.error for outcome in one.outcomes) for one in verdicts)
         return [*map(Score, totals, parts, failures)]
 
-    def _fails_with_environment(self, spec: RewardSpec) -> bool:
-        """Rewards that read the environment's do. If none does, all do, or else a crash would cost nothing."""
-        readers = [name for name, index in self._in_pool.items() if self._pool.needs[index].environment_reward]
-        return spec.name in readers or not readers
+    def environment_readers(self, source: str) -> list[RewardSpec]:
+        """The source's rewards that read the environment's, and so fail with it."""
+        functions = (spec for spec in self._rewards[source] if spec.is_function)
+        return [spec for spec in functions if self._pool.needs[self._in_pool[spec.name]].environment_reward]
 
 
 def _failure_value(spec: RewardSpec, outcomes: Sequence[Outcome]) -> float:

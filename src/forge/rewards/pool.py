@@ -12,6 +12,9 @@ from typing import Any
 from forge.rewards.functions import Needs, Problem, Response, RewardFunction, RewardSpec
 from forge.workers import WorkerLost, WorkerPool, result_of
 
+# These take seconds, which must not count against the first call's time limit.
+_SLOW_IMPORTS = {"math": "forge.rewards.maths.symbolic", "reasoning_gym": "reasoning_gym"}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -27,9 +30,8 @@ class Outcome:
 class Scorer:
     def __init__(self, specs: Sequence[RewardSpec]) -> None:
         self._functions = [RewardFunction(spec) for spec in specs]
-        if any(spec.fn == "math" for spec in specs):
-            # Importing sympy takes seconds, which must not count against the first call's time limit.
-            importlib.import_module("forge.rewards.maths.symbolic")
+        for name in _SLOW_IMPORTS.keys() & {spec.fn for spec in specs}:
+            importlib.import_module(_SLOW_IMPORTS[name])
 
     def needs(self) -> list[Needs]:
         return [function.needs for function in self._functions]

@@ -10,7 +10,7 @@ from forge.config.keys import Rule, key
 from forge.config.model import find_model, find_tokenizer, is_adapter, read_model_config
 from forge.config.schema import TrainingConfig
 from forge.errors import InputError, suggest
-from forge.rewards.functions import RewardSpec, parse_rewards
+from forge.rewards.functions import RewardSpec, configured_rewards
 from forge.rewards.options import SWITCH, read_options
 
 BATCH_TOKENS = 8192
@@ -38,7 +38,7 @@ class RewardModelSpec:
 
 
 def model_rewards(config: TrainingConfig) -> list[RewardSpec]:
-    specs = parse_rewards(config.online.rewards) if config.online and "reward_model" in config.roles() else []
+    specs = configured_rewards(config.online) if config.online and "reward_model" in config.roles() else []
     return [spec for spec in specs if spec.model]
 
 

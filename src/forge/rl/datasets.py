@@ -1,26 +1,26 @@
 """What an algorithm trains on: prompts to sample from, or sequences as they are. The dataset actor holds one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from forge.config import snapshot
 from forge.config.keys import given
 from forge.config.model import ModelSpec, read_model_config
-from forge.config.schema import Config, DatasetConfig, OfflineConfig
+from forge.config.schema import Config, DatasetConfig, OfflineConfig, SourceConfig
 from forge.data.columns import PARTS_OF_A_PROMPT
 from forge.data.conversations import read_conversations
 from forge.data.masking import Example
+from forge.data.mixture import turn_at
 from forge.data.preferences import check_pairs, read_pairs
-from forge.data.prompts import PromptSet, prompt_encoder, read_held_out
-from forge.data.rows import HEAD_ROWS, Row, data_sources, eval_source, survey
+from forge.data.prompts import PromptSet, prompt_encoder, read_held_out, require_unchanged, with_system_prompt
+from forge.data.rows import HEAD_ROWS, Row, survey
 from forge.data.sources import data_files
 from forge.data.tokenizer import describe_tools, load_tokenizer
 from forge.environments.handlers import AgentCode, EnvironmentCode
 from forge.errors import InputError
 from forge.observability import Reduce, record_metric
-from forge.rewards.functions import JUDGE, RewardFunction, configured_rewards
+from forge.rewards.functions import JUDGE, RewardFunction, about, configured_rewards, rewards_by_source
 from forge.rewards.judge import Judge
 from forge.rl.types import Batch, Episode, Group, Prompt, Sample, Slot
 from forge.rl.zero_variance import position_of
@@ -49,10 +49,11 @@ class Dataset:
         """Read the data, and return the number of rows in an epoch."""
         # The smaller go first, so that a mistake in them shows at once.
         self._held_out = {name: self._load_held_out(name) for name in self._config.eval.names}
-        if not self._config.trains:
+        if not self._config.reads_dataset:
             return 0
         rows = self._load()
-        snapshot.current().data.require_same(self._config.dataset.path, data_files(self._config.dataset))
+        for version, source in zip(snapshot.current().data, self._config.training_sources(), strict=False):
+            version.require_same(source.path, data_files(source))
         return rows
 
     def _load(self) -> int:
@@ -73,41 +74,55 @@ class Prompts(Dataset):
 
     @classmethod
     def check(cls, config: Config) -> None:
-        unsettled = replace(config, max_res_tokens=given(config.max_res_tokens, 1 << 62))
-        specs, replicas = configured_rewards(unsettled), config.services.reward_actor.num_replicas
-        readers: list[Any] = [RewardFunction(spec) for spec in specs if spec.is_function]
-        readers += [Judge(spec, replicas) for spec in specs if spec.fn == JUDGE]
-        readers.append(AgentCode(config) if config.agent else EnvironmentCode(config.environment))
-        # A rollout gets the whole row.
-        unread = [name for name in PARTS_OF_A_PROMPT if not (config.rollout or any(r.takes(name) for r in readers))]
-        for source in data_sources(config):
+        specs, replicas = configured_rewards(config), config.services.reward_actor.num_replicas
+        loaded: dict[str, Any] = {spec.name: RewardFunction(spec) for spec in specs if spec.is_function}
+        loaded |= {spec.name: Judge(spec, replicas) for spec in specs if spec.fn == JUDGE}
+        player = AgentCode(config) if config.agent else EnvironmentCode(config.environment)
+        for source, own in zip(config.data_sources(), rewards_by_source(config).values(), strict=True):
+            readers = [*(loaded[spec.name] for spec in own if spec.name in loaded), player]
+            # A rollout gets the whole row.
+            unread = [name for name in PARTS_OF_A_PROMPT if not (config.rollout or any(r.takes(name) for r in readers))]
             found = survey(source, whole=config.provisioner.launcher != "local", unread=unread)
             for reader in readers:
                 try:
                     reader.check(*found)
                 except InputError:  # Only later rows may have the column.
-                    reader.check(*(found := survey(source, whole=True)))
+                    with about(source):
+                        reader.check(*(found := survey(source, whole=True)))
 
     def _load(self) -> int:
+        self._sources = self._config.training_sources()
+        self._train = [*map(self._prompt_set, self._sources)]
+        return sum(map(len, self._train))
+
+    def _prompt_set(self, source: SourceConfig) -> PromptSet:
         config = self._config
-        settings = (config.max_req_tokens, config.seed, self._vocabulary, self._tools, config.chat_template_kwargs)
-        self._train = PromptSet(config.dataset, self._tokenizer, *settings)
-        return len(self._train)
+        seed = f"{config.seed}/{source.name}" if source.name else config.seed
+        settings = (config.max_req_tokens, seed, self._vocabulary, self._tools, config.chat_template_kwargs)
+        return PromptSet(source, self._tokenizer, *settings)
 
     def _load_held_out(self, name: str) -> list[tuple[Row, tuple[int, ...]]]:
         encode = prompt_encoder(self._config, self._tokenizer, self._tools)
         return read_held_out(self._config, name, encode, self._spec.max_tokens, self._vocabulary)
 
     def prompt(self, slot: Slot, attempt: int = 0) -> Prompt:
-        position = position_of(slot, attempt, self._config, self._train.span)
-        prompt = Prompt(slot, *self._train.at(position), attempt=attempt)
+        """All of a slot's tries are from one source, so that what is trained follows the weights."""
+        place = (slot.step - 1) * self._config.prompts_per_step + slot.index
+        index, first = turn_at(place, [source.weight for source in self._sources])
+        source, prompts = self._sources[index], self._train[index]
+        row, token_ids = prompts.at(position := position_of(first, attempt, self._config, prompts.span))
+        prompt = Prompt(slot, with_system_prompt(row, source), token_ids, attempt=attempt, source=source.name)
         with prompt.metric_scope():
-            _record(1, len(prompt.token_ids), position // len(self._train))
+            _record(1, len(token_ids), epoch := position // len(prompts))
+            if source.name:
+                record_metric(f"dataset/{source.name}/current_epoch", epoch, Reduce.MAX)
+                for one in self._sources:
+                    record_metric(f"dataset/{one.name}/count_prompts", one is source, Reduce.SUM)
         return prompt
 
     def held_out(self, step: int, name: str) -> list[Prompt]:
-        items = enumerate(self._held_out[name])
-        return [Prompt(Slot(step, index), row, ids, held_out=True, eval_set=name) for index, (row, ids) in items]
+        where = {"held_out": True, "eval_set": name, "source": self._config.eval_source(name).name}
+        return [Prompt(Slot(step, index), row, ids, **where) for index, (row, ids) in enumerate(self._held_out[name])]
 
 
 class Sequences(Dataset):
@@ -122,7 +137,7 @@ class Sequences(Dataset):
 
     @classmethod
     def check_tokens(cls, config: OfflineConfig, spec: ModelSpec) -> None:
-        for source in data_sources(config):
+        for source in config.data_sources():
             cls(config, spec).rows(source, _TOKENISED_ROWS)
 
     def _load(self) -> int:
@@ -133,14 +148,14 @@ class Sequences(Dataset):
         return len(self._train)
 
     def _load_held_out(self, name: str) -> list[list[Example]]:
-        rows = self.rows(eval_source(self._config, name), count := given(self._config.eval.of(name).max_prompts, None))
+        rows = self.rows(self._config.eval_source(name), count := given(self._config.eval.of(name).max_prompts, None))
         return [rows[index] for index in range(len(rows))[:count]]
 
     def batch(self, step: int) -> Batch:
         from forge.data.examples import rows_of_step
 
         if self._maps_users_file:
-            snapshot.current().data.require_unchanged(self._config.dataset.path, is_open=True)
+            require_unchanged(self._config.dataset)
         indices = rows_of_step(step, len(self._train), self._config)
         groups = self._as_groups([self._train[index] for index in indices], step, held_out=False)
         samples = [sample for group in groups for sample in group.samples]
@@ -169,7 +184,7 @@ class Conversations(Sequences):
     def check(cls, config: OfflineConfig) -> None:
         from forge.data.prepared import is_prepared
 
-        for source in data_sources(config):
+        for source in config.data_sources():
             for _ in () if is_prepared(source.path) else islice(read_conversations(source), _checked_rows(config)):
                 pass
 
@@ -187,7 +202,7 @@ class Preferences(Sequences):
 
     @classmethod
     def check(cls, config: OfflineConfig) -> None:
-        for source in data_sources(config):
+        for source in config.data_sources():
             check_pairs(source, _checked_rows(config))
 
     def rows(self, source: DatasetConfig, limit: int | None) -> Any:

@@ -27,13 +27,12 @@ def lack_of_signal(group: Group, loss: LossConfig) -> str | None:
     return None
 
 
-def position_of(slot: Slot, attempt: int, config: Config, rows: int) -> int:
-    """Where a try's prompt is in the run's order of `rows` prompts an epoch. There is no cursor to save.
+def position_of(first: int, attempt: int, config: Config, rows: int) -> int:
+    """Where a try's prompt is in its source's order of `rows` prompts an epoch, given where the `first` try's is.
 
     First tries take an epoch from its start, as they do without dynamic sampling. Each slot's further tries have
-    places of their own from its end, so no prompt comes twice until the two meet.
+    places of their own from its end, so no prompt comes twice until the two meet. There is no cursor to save.
     """
-    first = (slot.step - 1) * config.prompts_per_step + slot.index
     if not attempt:
         return first
     epoch, offset = divmod(first, rows)

@@ -15,13 +15,13 @@ from forge.config.schema import EvalSetConfig, TrainingConfig
 from forge.controller.handles import ActorHandle, Service
 from forge.errors import InputError, suggest
 from forge.observability import metrics, notice, record_metric
-from forge.rewards.functions import parse_rewards
+from forge.rewards.functions import rewards_by_source
 from forge.rl.types import Batch, Episode, Group, eval_prefix
 
 _SHOWN_CHARACTERS = 200
 # Weighted rewards such as 0.7 + 0.2 + 0.1 fall short of their sum by rounding.
 _ROUNDING = 1e-9
-_FOR_SAMPLING = ("samples", "temperature", "pass_threshold", "pass_reward")
+_FOR_SAMPLING = ("samples", "temperature", "pass_threshold", "pass_reward", "source", "rewards")
 
 
 def due_sets(step: int, config: TrainingConfig) -> list[str]:
@@ -48,7 +48,7 @@ def check_evaluation(config: TrainingConfig) -> None:
             for key in (key for key in keys if getattr(settings, key) != getattr(EvalSetConfig, key)):
                 raise InputError(f"{keys[key]} is for sampled answers, and this run's evaluation is a loss")
             continue
-        rewards = [spec.name for spec in parse_rewards(config.online.rewards)]
+        rewards = [spec.name for spec in rewards_by_source(config.online)[config.eval_source(name).name]]
         if (reward := settings.pass_reward) and reward not in rewards:
             raise InputError(f"{keys['pass_reward']}={reward} is none of the rewards; {suggest(reward, rewards)}")
         sharers = [settings] if "temperature" in own else sets.values()

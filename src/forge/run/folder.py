@@ -155,7 +155,11 @@ class RunFolder:
 
 def episode_lines(group: Group) -> Iterator[bytes]:
     slot, row = group.prompt.slot, group.prompt.row
-    place = {"step": slot.step, **({"set": group.prompt.eval_set or None} if group.prompt.held_out else {})}
+    place: dict[str, Any] = {"step": slot.step}
+    if group.prompt.held_out:
+        place["set"] = group.prompt.eval_set or None
+    elif group.prompt.source:
+        place["source"] = group.prompt.source
     shared = json.dumps(place | {"group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
     for index, episode in enumerate(group.episodes):
         own = {"episode": index} | {name: getattr(episode, name) for name in _EPISODE_FIELDS}

@@ -39,9 +39,8 @@ def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: Model
         if template := config.chat_template:
             named[template] = str(expanded(template).resolve())
             files[named[template]] = Path(named[template]).read_bytes()
-        data = DataVersion()
-        if config.trains:
-            data = DataVersion.of(config.dataset.path, data_files(config.dataset), config.dataset.streaming)
+        trained = config.training_sources() * config.trains
+        data = tuple(DataVersion.of(source.path, data_files(source), source.streaming) for source in trained)
         small = ModelFiles.of(model.folder, model.tokenizer_folder, not template) if model else ModelFiles()
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
@@ -77,7 +76,7 @@ class InputDigests:
         weights = {folder: weights_checksum(folder) for folder in frozen} or None
         return cls(
             code,
-            snapshot.data.digests or None,
+            _data_digests(snapshot.data) or None,
             environment,
             weights,
             snapshot.model.digests or None,
@@ -139,6 +138,17 @@ class InputDigests:
         """The value of `accept_changes` that accepts these inputs in place of the `earlier` ones, and no others."""
         parts = [[[*(part or {}).values()] for part in astuple(one)] for one in (earlier, self)]
         return f"change-{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]}"
+
+
+def _data_digests(sources: Sequence[DataVersion]) -> dict[str, str]:
+    """In a mixture each digest has its sources' places, and a source with no files has the digest of its path."""
+    if len(sources) == 1:
+        return sources[0].digests
+    digests: dict[str, str] = {}
+    for index, source in enumerate(sources):
+        own = source.digests or {f"dataset.sources[{index}]": hashlib.sha256(source.name.encode()).hexdigest()}
+        digests |= {file: f"{digests.get(file, digest)}/{index}" for file, digest in own.items()}
+    return digests
 
 
 def require_same_weights(folder: str, checksum: str) -> None:

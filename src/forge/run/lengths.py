@@ -15,7 +15,7 @@ from forge.planning.workload import check_positions, context_length
 ANSWER_TOKENS, REASONING_TOKENS = 1024, 8192
 ASSUMED_PROMPT_TOKENS = 1024
 _FEWEST_PROMPT_TOKENS, _UNIT = 256, 64
-# Only the rows with the most text are tokenised, and of a stream only the first.
+# Only the rows with the most text are tokenised, and of a stream or a generator only the first.
 _HEADROOM, _STREAMS_HEADROOM = 1.25, 2
 
 
@@ -42,7 +42,7 @@ def settle_lengths(asked: SameConfig, settings: Settings, tokenizer_folder: str 
 
     prompt, response, reasons = config.max_req_tokens, config.max_res_tokens, {}
     if prompt == AUTO and tokenizer_folder:
-        wanted = found.training * (_STREAMS_HEADROOM if config.dataset.streaming else _HEADROOM)
+        wanted = found.training * (_STREAMS_HEADROOM if found.is_partial else _HEADROOM)
         # Where no prompt fits, the dataset actor's refusal then names the model's own limit.
         rounded = math.ceil(wanted / _UNIT) * _UNIT if wanted or context == sys.maxsize else room
         prompt = min(max(_FEWEST_PROMPT_TOKENS, rounded), room)

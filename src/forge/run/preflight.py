@@ -22,7 +22,6 @@ from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
 from forge.config.user_code import check_function, load_callable
 from forge.data.prompts import in_a_worker
-from forge.data.rows import data_sources
 from forge.data.tokenizer import read_chat_template, require_same_vocabulary
 from forge.errors import InputError
 from forge.observability import notice
@@ -165,7 +164,7 @@ def _placed(plan: Plan, placement: Assignment) -> Plan:
 def shared_paths(plan: Plan) -> list[Path]:
     """The inputs that every host must see as the controller does."""
     config = plan.config
-    named = [*(source.path for source in data_sources(config)), config.chat_template]
+    named = [*(source.path for source in config.data_sources()), config.chat_template]
     named += [name.rpartition(":")[0] for name in config.user_code()]
     files = [expanded(name).absolute() for name in named if name]
     folders = {plan.model.folder, plan.model.tokenizer_folder, *plan.other_models.values()}
@@ -220,8 +219,11 @@ def _find_model(config: TrainingConfig, dtype: str) -> tuple[ModelSpec, SettledL
 
 
 def _warn(config: TrainingConfig) -> None:
-    if (online := config.online) and online.rewards and online.group_size == 1 and ":" not in online.loss.advantage:
-        notice("with group_size=1 every advantage is 0, so the rewards teach nothing")
+    if (online := config.online) and "reward_actor" in config.roles():
+        if online.group_size == 1 and ":" not in online.loss.advantage:
+            notice("with group_size=1 every advantage is 0, so the rewards teach nothing")
+        if online.rewards and all(source.rewards != online.rewards for source in config.data_sources()):
+            notice("the top-level rewards score nothing, as each source and held-out set has its own")
     if config.trainer.optimizer.warmup_steps > config.steps:
         notice("trainer.optimizer.warmup_steps is above steps, so the learning rate never reaches lr")
     if config.init == "random" and config.trainer.lora.rank and config.trainer.lora.export == "adapter":

@@ -16,7 +16,7 @@ import yaml
 
 from forge.config.keys import AUTO, REQUIRED, keys_with
 from forge.config.paths import IN_MEMORY, expanded
-from forge.config.schema import LossConfig, SameConfig, TrainingConfig
+from forge.config.schema import LossConfig, MixtureConfig, SameConfig, TrainingConfig
 from forge.config.snapshot import InputSnapshot
 from forge.config.stored import environment_digests, resolved
 from forge.errors import InputError
@@ -50,8 +50,14 @@ def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]
 
 def fixed_environment(config: TrainingConfig, snapshot: InputSnapshot) -> dict[str, str]:
     """The digests of the keys that come from the environment and may not change. Data in files may move."""
-    free = keys_with(config, "may_change") + ["dataset.path"] * bool(snapshot.data.digests)
+    movable = [key for key, data in zip(_path_keys(config), snapshot.data, strict=False) if data.digests]
+    free = keys_with(config, "may_change") + movable
     return {key: digest for key, digest in environment_digests(config).items() if not _is_within(key, free)}
+
+
+def _path_keys(config: TrainingConfig) -> list[str]:
+    """The key of each training source's path."""
+    return [f"dataset.sources.{index}.path" for index in range(len(config.dataset.sources))] or ["dataset.path"]
 
 
 def _is_within(key: str, sections: Iterable[str]) -> bool:
@@ -81,8 +87,8 @@ def check(folder: Path, config: TrainingConfig, digests: InputDigests) -> bool:
     for key in changes:
         if any(_is_within(hidden, [key]) for hidden in (*environment_digests(config), *earlier_digests.environment)):
             changes[key] = f"{key} has changed"  # A value from the environment may be a secret.
-    if digests.has_data_of(earlier_digests):
-        changes.pop("dataset.path", None)  # It has only moved.
+    if digests.has_data_of(earlier_digests):  # It has only moved.
+        changes = {key: change for key, change in changes.items() if key not in _path_keys(config)}
     if changes:
         raise InputError(
             f"output_dir={folder} holds a run that this config cannot resume: {'; '.join(changes.values())}. "
@@ -192,6 +198,7 @@ def _started_with(folder: Path, checkpoint: disk.Checkpoint | None, schema: type
 def forbidden_changes(earlier: dict[str, Any], config: TrainingConfig) -> dict[str, str]:
     """The keys that may not change and did, each with a sentence. One that `earlier` lacks had its default."""
     paths, free = keys_with(config, "path", "code"), keys_with(config, "may_change")
+    paths += [f"dataset.sources.{i}.{name}" for i in range(len(config.dataset.sources)) for name in ("path", "rewards")]
     return {
         key: f"{key} was {_shown(old)} and is now {_shown(new)}"
         for key, old, new in _keys(earlier, type(config)(), config, "")
@@ -207,8 +214,20 @@ def _keys(earlier: Any, default: Any, current: Any, prefix: str) -> Iterator[tup
     for name, old in stored.items():
         if is_dataclass(value := getattr(current, name)):
             yield from _keys(old, getattr(default, name), value, f"{prefix}{name}.")
+        elif name == "sources" and isinstance(current, MixtureConfig):
+            yield from _source_keys(old, current)
         else:
             yield prefix + name, old, value
+
+
+def _source_keys(earlier: list[dict[str, Any]], data: MixtureConfig) -> Iterator[tuple[str, Any, Any]]:
+    """Spelling out what a source inherits is no change."""
+    before, now = ([source["name"] for source in sources] for sources in (earlier, data.sources))
+    yield "dataset.sources", before, now
+    for index, (old, new) in enumerate(zip(earlier, data.sources, strict=True) if before == now else ()):
+        inherited = vars(data.source())
+        for name in old | new:
+            yield f"dataset.sources.{index}.{name}", (inherited | old)[name], (inherited | new).get(name)
 
 
 def _resolved(value: Any) -> Any:
