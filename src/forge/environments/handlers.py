@@ -13,7 +13,7 @@ from forge.config.schema import Config, EnvironmentConfig
 from forge.config.user_code import is_async, load_callable
 from forge.environments import Reply, Step, ToolCall, load_environment, load_tools, tool_methods
 from forge.errors import InputError, suggest
-from forge.workers import result_of
+from forge.workers import result_of, show_exception
 
 Values = Mapping[str, Any]
 """What the user's code may name of a row: `prompt`, `target` and the columns."""
@@ -28,6 +28,7 @@ class Failure:
     @classmethod
     def here(cls) -> "Failure":
         """With the traceback of the exception that is being handled."""
+        show_exception()
         return cls(traceback.format_exc().rstrip())
 
 
@@ -101,6 +102,7 @@ class EnvironmentCode:
                 return Step(None if result.say is None else _text(result.say), _finite(result.reward, call.name))
             return Step(_text(result))
         except Exception as error:
+            show_exception()
             return Failure(f"{type(error).__name__}: {error}")
 
     async def open(self, key: int, values: Values) -> Step | Failure:

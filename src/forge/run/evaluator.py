@@ -35,7 +35,6 @@ Evaluation = tuple[list[HeldOutAnswers], dict[str, float]]
 
 
 def without_training(config: TrainingConfig) -> Config:
-    """The config without the keys that only training reads."""
     if not config.online:
         raise InputError(
             "forge eval scores a model's answers, and this config's evaluation is a loss, which only its run computes; "
@@ -43,10 +42,15 @@ def without_training(config: TrainingConfig) -> Config:
         )
     if not config.eval.names:
         raise InputError("forge eval needs held-out prompts; set eval.path or eval.sets")
+    return without_trainer(config.online)
+
+
+def without_trainer(config: Config) -> Config:
+    """The config without the keys that only training reads."""
     if config.init == "random":
         notice(f"init=random, so no weights of {config.model} are read; for those, set init=pretrained")
     return replace(
-        config.online,
+        config,
         actors=replace(config.actors, trainer=ActorConfig(procs=0)),
         trainer=TrainerConfig(dtype=config.trainer.dtype, compile=config.trainer.compile),
         checkpoint=CheckpointConfig(),

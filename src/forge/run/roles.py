@@ -20,7 +20,7 @@ from forge.errors import InputError
 from forge.run.preflight import Plan
 
 
-def _constructor(role: str, plan: Plan) -> tuple[type[ForgeActor], tuple[Any, ...]]:
+def constructor(role: str, plan: Plan) -> tuple[type[ForgeActor], tuple[Any, ...]]:
     """A role's class, and its arguments after the config."""
     algorithm, model, frozen = plan.algorithm, plan.model, plan.config.frozen_models()
     if role in algorithm.actors:
@@ -56,7 +56,7 @@ async def start_roles(
     config = plan.config
 
     async def start(role: str) -> None:
-        (actor_class, arguments), settings = _constructor(role, plan), config.roles()[role]
+        (actor_class, arguments), settings = constructor(role, plan), config.roles()[role]
         resources = plan.assignment.roles[role]
         options = actor_class.options(
             role=role,

@@ -6,8 +6,9 @@ A plain function has a process to itself, and runs on its main thread. So `signa
 a SQLite connection all work, as they would not on threads. Async functions share a process and its event loop.
 """
 
+from forge.workers.in_process import show_exception
 from forge.workers.pool import Lease, WorkerPool
 from forge.workers.process import result_of
 from forge.workers.worker import WorkerLost
 
-__all__ = ["Lease", "WorkerLost", "WorkerPool", "result_of"]
+__all__ = ["Lease", "WorkerLost", "WorkerPool", "result_of", "show_exception"]

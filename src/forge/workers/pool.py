@@ -16,6 +16,7 @@ import psutil
 from forge.config import snapshot
 from forge.errors import RunError
 from forge.observability import metrics, notice
+from forge.workers import in_process
 from forge.workers.fork_server import ForkServer, Imports
 from forge.workers.process import Answer
 from forge.workers.worker import TimeLimit, Worker, WorkerLost
@@ -96,8 +97,12 @@ class WorkerPool:
         self._gates: defaultdict[Hashable, _Gate] = defaultdict(partial(_Gate, workers, max_calls, lambda: self._most))
         self._all: set[Worker] = set()
         self._ticking: asyncio.Task[None] | None = None
+        self._stand_in: Any = in_process.InProcessWorker() if in_process.is_on else None
 
     async def start(self) -> None:
+        if self._stand_in:
+            await self._stand_in.start(self._make)
+            return
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each worker and connection takes one.
         self._ticking = asyncio.create_task(self._tick())
@@ -145,6 +150,9 @@ class WorkerPool:
     @contextmanager
     def _using(self, shares: bool) -> Iterator[Worker]:
         """An idle worker, or a new one, or where there can be no more the least busy."""
+        if self._stand_in:
+            yield self._stand_in
+            return
         workers = self._shared if shares else self._workers
         workers[:] = [worker for worker in workers if not worker.is_retired]
         worker = min(workers, key=lambda worker: worker.users, default=None)

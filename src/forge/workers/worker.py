@@ -121,7 +121,7 @@ class Worker:
             raise
 
     def release(self, lease: int) -> None:
-        if self.started.done() and self.pid and not self._end:
+        if hasattr(self, "_reading") and not self._end:
             self._writer.write(frame([("release", lease)]))
 
     def tick(self) -> None:
