@@ -1,8 +1,6 @@
 """The roles that a rollout calls, in the test's own process."""
 
-import inspect
 from contextlib import asynccontextmanager
-from functools import partial
 from types import SimpleNamespace
 
 from forge.actors.environment import EnvironmentActor
@@ -12,28 +10,10 @@ from forge.data.tokenizer import describe_tools, encode_prompt
 from forge.rl import Completion, Prompt, Slot
 from forge.rollouts.sampler import PolicySampler
 from forge.run.episodes import RemoteEpisodes
+from forge.run.trial import Local
 from forge.weights.channel import ChannelSpec
 from tests import tiny
 from tests.data.formats import byte_tokenizer
-
-
-class Local:
-    """Calls an actor's endpoints as a service does."""
-
-    healthy = True
-
-    def __init__(self, actor):
-        self._actor, self.replica_set = actor, self
-
-    async def wait_for_one(self):
-        return self
-
-    async def call(self, name, *arguments):
-        return [await getattr(self, name).route(*arguments)]
-
-    def __getattr__(self, name):
-        endpoint = getattr(type(self._actor), name)
-        return SimpleNamespace(route=partial(inspect.unwrap(endpoint._method), self._actor))
 
 
 async def sampler_of(prompt, config, spec, engine):

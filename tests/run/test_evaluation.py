@@ -13,7 +13,7 @@ from forge.cli import main
 from forge.config.loading import load_config
 from forge.config.schema import Config, EvalSetConfig
 from forge.controller import shutdown
-from forge.data.rows import Row, data_sources
+from forge.data.rows import Row
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.rl.types import Episode, Group, Prompt, Slot
@@ -105,7 +105,7 @@ def test_a_set_takes_the_keys_that_it_lacks_from_eval_and_its_file_from_beside_t
     file.write_text(f"defaults: {config.name}\neval: {{samples: 2, sets: {sets}}}")
     loaded = load_config(str(file), ["eval.sets.gone=null", "eval.sets.b.subset=main", "checkpoint.best=eval/a/pass@2"])
     data = str(config.with_name("data.jsonl"))
-    sources = [(one.path, one.split, one.subset, one.target_key) for one in data_sources(loaded)]
+    sources = [(one.path, one.split, one.subset, one.target_key) for one in loaded.data_sources()]
     assert sources[2:] == [(data, "test", None, "t"), ("x/y", "test", "main", None)] and len(sources) == 4
     assert [loaded.eval.of(name).samples for name in loaded.eval.names] == [2, 2, 8]
     assert [due_sets(step, loaded) for step in (1, 2, 3, 5)] == [[], ["", "b"], ["a"], ["", "a", "b"]]

@@ -450,3 +450,22 @@ def test_a_renamed_folder_is_followed_and_its_old_name_left_alone():
         assert not folder.is_lost
         shutil.rmtree("renamed")
         assert folder.is_lost
+
+
+def test_a_mixture_resumes_if_its_files_have_only_moved():
+    def mixture(*sources):
+        named = [{"name": f"s{index}", "path": path} | own for index, (path, own) in enumerate(sources)]
+        return f"dataset.sources={json.dumps(named)}"
+
+    Path("b.jsonl").write_text('{"prompt": "b"}\n')
+    a, b, task = ("data.jsonl", {}), ("b.jsonl", {}), ("task:last_word", {})
+    earlier_run(mixture(a, a, b, task))
+    refused(r"sources\.1\.path was \"data.jsonl\"", mixture(a, b, b, task))
+    refused(r"sources\.3\.path was", mixture(a, a, b, ("task:multiplication", {})))
+    refused(r"sources\.2\.weight was 1.0 and is now 2.0", mixture(a, a, ("b.jsonl", {"weight": 2}), task))
+    refused(r"dataset\.sources was", mixture(a, a, b))
+    Path("b.jsonl").rename("moved.jsonl")
+    moved = mixture(a, a, ("moved.jsonl", {"weight": 1, "shuffle": True}), task)
+    claim(moved)
+    Path("moved.jsonl").rename("b.jsonl").write_text('{"prompt": "c"}\n')
+    refused(r"in the data, b\.jsonl has changed", mixture(a, a, b, task))

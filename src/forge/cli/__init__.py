@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from forge.cli import check, data, doctor, evaluate, export, plan, report, scale, worker
+from forge.cli import check, data, doctor, evaluate, export, plan, report, scale, trial, worker
 from forge.config.loading import refuse_unknown
 from forge.errors import InputError, RunError
 from forge.observability.console import printable
@@ -29,7 +29,7 @@ class _Subcommand(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="forge", epilog="To train: python -m apps.grpo.main --config=quickstart")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Subcommand)
-    for module in (doctor, plan, data, evaluate, report, check, export, scale, worker):
+    for module in (doctor, plan, data, trial, evaluate, report, check, export, scale, worker):
         module.register(subcommands)
     parsed, unknown = parser.parse_known_args(arguments)
     refuse_unknown(parser, unknown)

@@ -84,7 +84,7 @@ def keep_as_typed(tree: dict[str, Any], text: str, types: Mapping[str, Any], ori
             name, value = f"{prefix}{key.value}", values.get(str(key.value))
             if isinstance(value, dict):
                 walk(value, node, f"{name}.")
-            elif name == "dataset.sources" and isinstance(value, list):  # Each has the keys of `dataset`.
+            elif name == "dataset.sources" and isinstance(value, list):  # Each has a name, and the keys of `dataset`.
                 for entry, own in zip(value, node.value, strict=True):
                     walk(entry, own, "dataset.")
             elif isinstance(node, yaml.ScalarNode) and not node.style and value is not None:
@@ -93,7 +93,11 @@ def keep_as_typed(tree: dict[str, Any], text: str, types: Mapping[str, Any], ori
                         f"{origin}:{node.end_mark.line + 1}: YAML drops the end of {name} as a comment, from the #; "
                         "put the text in quotes"
                     )
-                if types.get(name) in (str, str | None) or types.get(prefix[:-1]) == dict[str, str]:
+                if (
+                    types.get(name) in (str, str | None)
+                    or types.get(prefix[:-1]) == dict[str, str]
+                    or name == "dataset.name"
+                ):
                     values[key.value] = node.value
                 elif name in types and re.fullmatch(r"0[0-9]+", node.value):
                     values[key.value] = int(node.value)

@@ -33,7 +33,7 @@ from forge.data.tokenizer import (
 from forge.errors import InputError
 from forge.observability import Reduce, notice, record_metric
 from forge.observability.metrics import Records, metric_scope
-from forge.workers import WorkerLost, WorkerPool
+from forge.workers import WorkerLost, WorkerPool, in_process
 
 _LISTED_UP_TO = 1 << 16
 _ROUNDS = 6
@@ -214,6 +214,8 @@ def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
 
 def in_a_worker(make: Callable[[], Any], config: TrainingConfig, method: str, *arguments: Any) -> Any:
     """Call a method of what `make` gives, in a new process."""
+    if in_process.is_on:
+        return getattr(make(), method)(*arguments)
     quiet = logging.getLogger("forge").hasHandlers()  # It shares the terminal, so it prints notices only if we do.
 
     async def call() -> Any:

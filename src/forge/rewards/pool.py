@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from forge.rewards.functions import Needs, Problem, Response, RewardFunction, RewardSpec
-from forge.workers import WorkerLost, WorkerPool, result_of
+from forge.workers import WorkerLost, WorkerPool, result_of, show_exception
 
 # These take seconds, which must not count against the first call's time limit.
 _SLOW_IMPORTS = {"math": "forge.rewards.maths.symbolic", "reasoning_gym": "reasoning_gym"}
@@ -54,6 +54,7 @@ async def _evaluate(function: RewardFunction, problem: Problem, responses: Seque
         else:
             return [_outcome(value) for value in results]
     except Exception:
+        show_exception()
         error = traceback.format_exc().rstrip()
     return [Outcome(error=error)] * len(responses)
 
