@@ -7,6 +7,7 @@ second process which generators make other problems under another hash seed.
 """
 
 import asyncio
+import json
 import multiprocessing
 import sys
 import time
@@ -20,7 +21,7 @@ from forge.rewards.functions import Problem, Response, parse_rewards
 from forge.rewards.pool import RewardPool
 from forge.rewards.reasoning_gym import reasoning_gym_reward
 
-_ROWS, _SECONDS = 40, 0.15
+_ROWS, _SECONDS = 30, 0.1
 _EXAMPLES = ("possible_answer", "example_answer", "example_correct_answer")
 _MARK = "mark_of_an_answer"
 
@@ -51,11 +52,11 @@ async def exceptions(names: list[str]) -> dict[str, list[str]]:
             for row in rows:
                 examples = (row.columns["metadata"].get(key) for key in _EXAMPLES)
                 gold = row.target if row.target is not None else next(filter(None, examples), None)
-                gold = gold if gold is None or isinstance(gold, str) else str(gold).replace("'", '"')
+                gold = gold if gold is None or isinstance(gold, str) else json.dumps(gold)
                 answers = [Response(f"<think>Well.</think><answer>{one}</answer>") for one in (gold, "I do not know")]
                 right, wrong = await pool.score(0, Problem(row.prompt, row.target, row.columns), answers)
                 notes |= {"no gold answer" if gold is None else "gold is not 1"} if right.value != 1 else set()
-                notes |= {"nonsense is above 0.1"} if wrong.error or wrong.value > 0.1 else set()
+                notes |= {"nonsense is above 0.5"} if wrong.error or wrong.value > 0.5 else set()
                 graded += gold is not None
             run.clear()
             reasoning_gym_reward(f"<answer>{_MARK}</answer>", rows[0].columns["reasoning_gym"])

@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from importlib.metadata import version
 from importlib.util import find_spec
+from io import StringIO
 from itertools import count, islice
 from typing import Any
 
@@ -27,7 +28,9 @@ RUN_ANSWERS = frozenset(
     | {"countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"}
 )
 """Their graders pass the model's answer to `eval`, directly or through SymPy."""
-NEED_HASH_SEED = frozenset({"isomorphic_strings", "knight_swap", "polynomial_multiplication", "ransom_note"})
+NEED_HASH_SEED = frozenset(
+    {"isomorphic_strings", "knight_swap", "polynomial_multiplication", "ransom_note", "word_ladder"}
+)
 """They walk through sets of text, whose order differs from process to process."""
 
 _ONE_HELD_OUT_IN = 5
@@ -96,7 +99,7 @@ def _entries(name: str, options: dict[str, Any], seed: int, split: str) -> Itera
             raise InputError(f"{REASONING_GYM}:{name} refuses its options: {error!r}") from None
         for index in range(_CHUNK):
             try:
-                with redirect_stdout(None):  # Some print their progress.
+                with redirect_stdout(StringIO()):  # Some print their progress.
                     entry = generator[index]
             except Exception as error:  # Some give up on a seed.
                 cause = repr(error)
