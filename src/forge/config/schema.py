@@ -26,6 +26,7 @@ _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "C
 _NAME = r"\w[\w-]*"
 REASONING_GYM = "reasoning_gym"
 """The prefix of a path, before its colon, and the reward that such data has by default."""
+VERIFIERS_PREFIX, _VERIFIERS_AGENT = "verifiers:", "forge.environments.verifiers_env.agent:play"
 
 
 @dataclass
@@ -49,7 +50,7 @@ class DatasetConfig:
     shuffle: bool = True
     """Visit the rows in a new seeded order each epoch."""
     options: dict[str, Any] = key(dict)
-    """For `reasoning_gym:NAME`, the generator's settings, with `size` and `seed`."""
+    """A `reasoning_gym:` generator's settings, with `size` and `seed`; or a `verifiers:` `[env]` block, with `select`."""
 
     @property
     def is_reasoning_gym(self) -> bool:
@@ -707,7 +708,10 @@ class TrainingConfig:
         values += [source.rewards for source in self.data_sources()]
         entries = (entry for value in values for entry in (value if isinstance(value, list) else [value]))
         names = (str(entry.get("fn") if isinstance(entry, dict) else entry) for entry in entries)
-        return [name for name in dict.fromkeys(names) if ":" in name]
+        paths = "\n".join(source.path for source in self.training_sources())
+        tasksets = re.findall(rf"(?m)^{VERIFIERS_PREFIX}(?:.*/)?([\w-]+)", paths)
+        modules = [f"{one.replace('-', '_').lower()}:" for one in tasksets]
+        return [name for name in dict.fromkeys([*names, *modules]) if ":" in name]
 
     def check(self) -> None:
         """Refuse values that do not go together. Each section's `check` is called too, after each key's rule."""
@@ -792,6 +796,16 @@ class Config(TrainingConfig):
     weight_sync: WeightSyncConfig = key(WeightSyncConfig, may_change=True)
     services: ServicesConfig = key(ServicesConfig, may_change=True)
 
+    def __post_init__(self) -> None:
+        if any(path.startswith(VERIFIERS_PREFIX) for path in self._data_paths()):
+            self.agent = self.agent or _VERIFIERS_AGENT
+
+    def _data_paths(self) -> list[str]:
+        """`forge eval` may have no `dataset.path`. This runs before sources and sets have been checked."""
+        entries = (*self.dataset.sources, *self.eval.sets.values())
+        paths = [own.get("path") for own in entries if isinstance(own, dict)]
+        return [str(path) for path in (self.dataset.path, self.eval.path, *paths) if path]
+
     @property
     def online(self) -> "Config":
         return self
@@ -812,6 +826,13 @@ class Config(TrainingConfig):
     def check(self) -> None:
         if self.dynamic_sampling.enabled and self.group_size == 1:
             raise InputError("dynamic_sampling.enabled=true needs a group_size above 1, as one episode has no signal")
+        played = [path for path in self._data_paths() if path.startswith(VERIFIERS_PREFIX)]
+        has_other_player = self.agent != _VERIFIERS_AGENT or self.rollout or self.environment.in_use
+        if played and (has_other_player or played != self._data_paths()):
+            raise InputError(
+                f"{played[0]} plays and scores its own episodes, so all of the data, held-out sets too, must be "
+                "such an environment, with no agent, rollout, environment.fn or environment.tools"
+            )
         ways = {"rollout": self.rollout, "agent": self.agent, "environment.tools or .fn": self.environment.in_use}
         if len(asked_for := [name for name, value in ways.items() if value]) > 1:
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")

@@ -63,7 +63,9 @@ def records(config: DatasetConfig) -> RecordStream:
 
     if name in RUN_ANSWERS:
         notice(f"the grader of {config.path} runs the model's answers as Python code, with no sandbox")
-    # It asks for the tags that the grader reads.
+    if config.system_prompt and "<answer>" not in config.system_prompt:
+        notice(f"the system_prompt of {config.path} does not ask for <answer> tags, which its reward reads")
+    # The package's own asks for them.
     system = {"system": SYSTEM_PROMPTS["default"].strip()} if config.system_prompt is None else {}
     entries = (_entries_of_child if name in NEED_HASH_SEED else _entries)(name, options, seed, config.split)
     for number, entry in enumerate(islice(entries, size), start=1):
