@@ -50,7 +50,7 @@ class DatasetConfig:
     shuffle: bool = True
     """Visit the rows in a new seeded order each epoch."""
     options: dict[str, Any] = key(dict)
-    """A `reasoning_gym:` generator's settings, with `size` and `seed`; or a `verifiers:` `[env]` block, with `select`."""
+    """A `reasoning_gym:` generator's keys, with `size` and `seed`; or a `verifiers:` `[env]` block, with `select`."""
 
     @property
     def is_reasoning_gym(self) -> bool:

@@ -99,7 +99,7 @@ async def _started(plan: Plan) -> AsyncIterator[Run]:
         for role in ("dataset", "reward_actor", "environment", "reward_model", "policy"):  # The quick ones first.
             if role in plan.config.roles():
                 kind, arguments = constructor(role, plan)
-                actor = kind(plan.config, *arguments)  # type: ignore[call-arg]
+                actor = kind(plan.config, *arguments)
                 await call(actor.setup)
                 stack.push_async_callback(call, actor.teardown)
                 roles[role] = Local(actor)
