@@ -304,7 +304,7 @@ def _anchor_paths(tree: Tree, folder: Path, schema: type) -> None:
             return {key: anchored(item) if key in ("fn", "model") else item for key, item in value.items()}
         if isinstance(value, list):
             return [anchored(item) for item in value]
-        if isinstance(value, str):
+        if isinstance(value, str) and value:
             file = value.rpartition(":")[0] if ".py:" in value else value
             if os.path.exists(folder / file) and not os.path.exists(file):
                 return str(folder / value)
