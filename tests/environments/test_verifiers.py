@@ -12,7 +12,7 @@ import pytest
 
 from forge.config.loading import load_config
 from forge.config.schema import DatasetConfig
-from forge.data.rows import data_sources, read_rows
+from forge.data.rows import read_rows
 from forge.errors import InputError
 from forge.observability import metrics
 from forge.run.inputs import take_snapshot
@@ -117,7 +117,7 @@ def test_other_models_load_once_they_have_a_url_and_none_defaults_to_a_hosted_on
 @needs_verifiers
 def test_a_held_out_set_has_its_own_split_and_keeps_the_options_that_it_does_not_give():
     options = ["dataset.options={select: {limit: 3}, taskset: {fault: x}}", "eval.options.select.limit=2"]
-    sources = data_sources(config_of("eval.path=verifiers:sums", *options))
+    sources = config_of("eval.path=verifiers:sums", *options).data_sources()
     tasks = [[row.columns["task"] for row in read_rows(source)] for source in sources]
     assert [[task["answer"] for task in own] for own in tasks] == [[14, 16, 18], [40, 42]]
     assert tasks[1][0]["fault"] == "x"
