@@ -121,3 +121,18 @@ def test_an_async_call_that_hangs_or_crashes_costs_no_neighbour_its_result(fault
 
 def test_a_call_whose_worker_is_killed_from_outside_is_made_again(tmp_path):
     assert score("is_killed_once", [str(tmp_path / "killed")])[0].value == 1
+
+
+def test_a_quick_reward_that_then_hangs_in_every_call_is_not_waited_for_in_turn(tmp_path):
+    async def main():
+        pool = RewardPool(parse_rewards([f"{CODE}:hangs_unless_empty"]), 2, 1, grows=True)
+        await pool.start()
+        try:
+            for texts in ([""] * 8, [""] * 8, [str(tmp_path)] * 12):
+                outcomes = await pool.score(0, Problem("p", "t"), [Response(text) for text in texts])
+            return outcomes
+        finally:
+            await pool.close()
+
+    assert all(one.timed_out for one in asyncio.run(main()))
+    assert max(int(path.read_text()) for path in tmp_path.glob("*.saw")) > 2

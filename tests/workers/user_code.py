@@ -119,3 +119,15 @@ def is_killed_once(response):
         Path(response).touch()
         os.kill(os.getpid(), signal.SIGKILL)
     return 1
+
+
+def hangs_unless_empty(response):
+    """Notes how many calls were hanging as it began."""
+    if response:
+        (mark := Path(response, f"{uuid.uuid4()}.hangs")).touch()
+        mark.with_suffix(".saw").write_text(str(len(list(Path(response).glob("*.hangs")))))
+        try:
+            time.sleep(600)
+        finally:
+            mark.unlink()
+    return 1

@@ -267,7 +267,7 @@ def unpickle(module_name: str) -> list[Callable[..., Any]]:
         unpickler = pickle.Unpickler(file)
         sys.path += [folder for folder in unpickler.load() if folder not in sys.path]
         functions, classes = unpickler.load(), unpickler.load()
-    # Plain `pickle` finds an instance's class by its name, as it must for an environment between turns.
+    # Plain `pickle` finds an instance's class by its name, as it must for the user's own child processes.
     for kind in classes:
         kind.__module__, kind.__qualname__ = module_name, kind.__name__
         while hasattr(module, kind.__qualname__):

@@ -72,7 +72,7 @@ class DataVersion:
 
     def require_same(self, name: str, files: Sequence[str]) -> None:
         """Call it after loading the data set `name` from `files`. Offline, a hub data set's are not known."""
-        files = [*map(self._folder.first_path, files)]
+        files = self._folder.first_paths(files)
         if name == self.name and files and self.digests and (others := sorted(self.digests.keys() ^ files)):
             raise _changed(f"{others[0]} has {'left' if others[0] in self.digests else 'joined'} the data set")
         self.require_unchanged(name)

@@ -80,6 +80,7 @@ TABLE = (
         "`{model: folder}` is a sequence classifier with its own tokenizer, and `judge` asks a generative one."),
     Row("", "reward.reward_manager.name", "", "Not needed: a function's parameters say how it is called."),
     Row("tools", f"{_ROLLOUT}.multi_turn.tool_config_path", "environment.tools", "A list of `file.py:function`."),
+    Row("environment_factory", "", "environment.fn", "The class, as `file.py:Class`. Its methods are the tools."),
     Row("max_tool_calling_iterations", f"{_ROLLOUT}.multi_turn.max_assistant_turns", "environment.max_turns",
         "It counts the model's turns, the last answer too."),
     Row("rollout_func", f"{_ROLLOUT}.agent.default_agent_loop", "rollout",

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -68,10 +68,10 @@ class WorkingFolder:
         """Where a path from the time of `here` has gone."""
         return _rebased(path, self._present_names())
 
-    def first_path(self, path: str) -> str:
-        """What a path was at the time of `here`."""
+    def first_paths(self, paths: Iterable[str]) -> list[str]:
+        """What paths were at the time of `here`."""
         self._present_names()
-        return _rebased(path, self._first_names)
+        return [_rebased(path, self._first_names) for path in paths]
 
     def _present_names(self) -> dict[str, str]:
         # Only new names count: another host may have copies of the folders, with any inodes.

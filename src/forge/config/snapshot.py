@@ -103,7 +103,7 @@ def _source(path: str) -> bytes | None:
     if Path(path).stem not in _current.names:
         return None
     paths = [os.path.abspath(path), os.path.realpath(path)]
-    paths += [*map(_current.working_folder.first_path, paths)]
+    paths += _current.working_folder.first_paths(paths)
     return next((_current.files[one] for one in paths if one in _current.files), None)
 
 
@@ -130,14 +130,15 @@ class _RemovedModules:
     def find_spec(name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if (stem := name.rpartition(".")[2]) not in _current.names:
             return None
-        folders, first_path = list(sys.path if path is None else path), _current.working_folder.first_path
+        folders = list(sys.path if path is None else path)
         places = [os.path.abspath(os.path.join(folder, stem)) for folder in folders]
-        for index, place in enumerate(places):
-            for file in (f"{place}/__init__.py", f"{place}.py"):
-                if first_path(file) in _current.files and not os.path.isfile(file):
+        firsts = _current.working_folder.first_paths(places)
+        for index, (place, first) in enumerate(zip(places, firsts, strict=True)):
+            for ending in ("/__init__.py", ".py"):
+                if first + ending in _current.files and not os.path.isfile(file := place + ending):
                     earlier = PathFinder.find_spec(name, folders[:index])
                     return earlier if earlier and earlier.origin else spec_from_file_location(name, file)
-        held = [place for place in places if first_path(place) in _current.folders]
+        held = [place for place, first in zip(places, firsts, strict=True) if first in _current.folders]
         if not held or PathFinder.find_spec(name, folders):
             return None
         namespace = ModuleSpec(name, None)

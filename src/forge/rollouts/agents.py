@@ -12,7 +12,7 @@ from forge.observability import record_metric
 from forge.rl.types import Episode
 from forge.rollouts.chat_completions import Session
 from forge.rollouts.endpoint import HOST, MODEL, Endpoint
-from forge.rollouts.tasks import Generate, Outcome, Task
+from forge.rollouts.tasks import Generate, Outcome, Task, episodes_in_flight
 from forge.workers import Lease, WorkerLost, WorkerPool
 
 
@@ -33,6 +33,8 @@ class Agents:
         await self._endpoint.start()
         await self.pool.start()
         self._is_async = await self.pool.call("awaits")
+        if not self._is_async:
+            await self.pool.reserve(episodes_in_flight(self._config))
 
     async def close(self) -> None:
         await self.pool.close()

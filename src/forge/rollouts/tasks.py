@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from forge.config.schema import Config
 from forge.data.rows import Row
 from forge.rl.types import Completion, Episode
 from forge.workers import WorkerPool
@@ -64,3 +65,9 @@ class Player(Protocol):
         """Raises `WorkerLost` if the episode is to be played again, after `tries` that ended so."""
 
     async def close(self) -> None: ...
+
+
+def episodes_in_flight(config: Config) -> int:
+    """How many training episodes one replica of the role may play at once."""
+    episodes = config.prompts_per_step * config.group_size * min(config.max_policy_age + 1, config.steps)
+    return min(episodes, config.environment.max_episodes or episodes) // config.services.environment.num_replicas

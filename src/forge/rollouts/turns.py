@@ -21,7 +21,7 @@ from forge.environments import Reply, Step, ToolCall
 from forge.environments.handlers import EnvironmentCode, Failure
 from forge.observability import Reduce, notice, record_metric
 from forge.rl.types import Completion, Episode
-from forge.rollouts.tasks import Generate, Outcome, Task
+from forge.rollouts.tasks import Generate, Outcome, Task, episodes_in_flight
 from forge.workers import Lease, WorkerLost, WorkerPool
 
 MAX_CALLS_A_TURN = 16
@@ -45,6 +45,8 @@ class Turns:
 
     async def start(self) -> None:
         await self.pool.start()
+        if self.config.environment.fn and not self.code.is_async:
+            await self.pool.reserve(episodes_in_flight(self.config))
 
     async def close(self) -> None:
         await self.pool.close()

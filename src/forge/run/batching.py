@@ -11,7 +11,7 @@ from forge.controller.handles import Service
 from forge.rl.types import Completion, Group, Slot
 from forge.rollouts.sampler import SamplerCall
 
-_Member = tuple[Slot, SamplerCall, asyncio.Future[list[Completion]]]
+_Member = tuple[tuple[Slot, int], SamplerCall, asyncio.Future[list[Completion]]]
 
 
 class Batcher:
@@ -57,11 +57,12 @@ class LockstepBatcher:
         self._expected: dict[Slot, int | None] = {}
         self._changes = Changes()
 
-    async def join(self, slot: Slot, call: SamplerCall) -> list[Completion]:
+    async def join(self, slot: Slot, call: SamplerCall, place: int = 0) -> list[Completion]:
+        """A slot's calls are ordered by their `place`, and then as they came."""
         if not self._waiting:  # A task of its own, as a rollout may cancel the call that opens the round.
             self._round = asyncio.create_task(self._sample_round(self._waiting))
         members, task = self._waiting, self._round
-        members.append((slot, call, result := asyncio.get_running_loop().create_future()))
+        members.append(((slot, place), call, result := asyncio.get_running_loop().create_future()))
         self._changes.notify()
         try:
             return await result
@@ -81,7 +82,7 @@ class LockstepBatcher:
         self._changes.notify()
 
     def _is_whole(self, members: list[_Member]) -> bool:
-        calls = Counter(slot for slot, *_ in members)
+        calls = Counter(slot for (slot, _), *_ in members)
         return all(calls[slot] >= (1 if (n := self._expected.get(slot)) is None else n) for slot in self.active)
 
     async def _sample_round(self, members: list[_Member]) -> None:
@@ -89,7 +90,7 @@ class LockstepBatcher:
             async with asyncio.timeout(self._patience_s):
                 await self._changes.until(lambda: self._is_whole(members))
         self._waiting = []
-        members.sort(key=lambda member: (member[0], member[1].seed))
+        members.sort(key=lambda member: member[0])
         calls, results = [call for _, call, _ in members], [result for *_, result in members]
         size = -(-len(calls) // max(len(self._policy.replica_set.serving), 1))  # The run may have been given replicas.
         parts = (self._policy.generate_together.route(calls[i : i + size]) for i in range(0, len(calls), size))

@@ -161,7 +161,7 @@ class Run:
     async def generate(self, prompt: Prompt) -> Group:
         """Make a group with the run's rollout. At age 0 a step's calls are batched the same way every time."""
         policy, lockstep, slot = self.policy.sticky(), self._lockstep, prompt.slot
-        generate = partial(lockstep.join, slot) if lockstep else policy.generate.route
+        generate = (lambda call: lockstep.join(slot, call, call.seed)) if lockstep else policy.generate.route
         sampler = PolicySampler(prompt, self.config, self._plan.model.max_tokens, policy, generate)
         with prompt.metric_scope():
             episodes = await made if inspect.isawaitable(made := self._rollout(prompt.row, sampler)) else made

@@ -32,7 +32,7 @@ _QUICK_S = 0.001
 
 
 class _Gate:
-    """Admits the calls of one function: as many as would keep half of the cores busy, by what earlier ones used.
+    """Admits the calls of one function: as many as would keep three quarters of the cores busy, by earlier ones' use.
 
     So those that compute run one to a core, where more would only make each other time out.
     """
@@ -45,13 +45,12 @@ class _Gate:
         self.is_quick = False
 
     def note(self, outcomes: Sequence[Answer | WorkerLost]) -> None:
-        answers = [one for one in outcomes if isinstance(one, Answer)]
-        wall_s, cpu_s = sum(one.wall_s for one in answers), sum(one.cpu_s for one in answers)
-        self.is_quick = len(answers) == len(outcomes) and wall_s < _QUICK_S * len(answers)
+        wall_s, cpu_s = sum(one.wall_s for one in outcomes), sum(one.cpu_s for one in outcomes)
+        self.is_quick = wall_s < _QUICK_S * len(outcomes) and all(isinstance(one, Answer) for one in outcomes)
         self._wall_s, self._cpu_s = 0.9 * self._wall_s + wall_s, 0.9 * self._cpu_s + cpu_s
 
     def _has_room(self, is_async: bool) -> bool:
-        waiters = min(self._cores / 2 * self._wall_s / (self._cpu_s + _QUICK_S), self._processes())
+        waiters = min(0.75 * self._cores * self._wall_s / (self._cpu_s + _QUICK_S), self._processes())
         return self._running < (self._most if is_async else min(self._most, max(self._cores, waiters)))
 
     @asynccontextmanager
@@ -111,6 +110,11 @@ class WorkerPool:
             raise RunError("a worker was killed while it imported your code, perhaps for lack of memory")
         if self._most > 1:
             await self._server.preload(ready.result)
+            await self._add(self._workers, bool).started
+
+    async def reserve(self, processes: int) -> None:
+        """Start as many as will be needed now, while other roles are still starting."""
+        while self._grows and not self._stand_in and len(self._workers) < processes and self._may_grow():
             await self._add(self._workers, bool).started
 
     async def call(self, method: str, *arguments: Any, kind: Hashable = None, is_async: bool = False) -> Any:

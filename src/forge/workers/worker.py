@@ -1,6 +1,7 @@
 """The pool's end of one worker process: its calls, their time limits, and its death."""
 
 import asyncio
+import math
 import os
 import pickle
 import signal
@@ -22,6 +23,9 @@ _GRACE_S = 3.0
 
 class WorkerLost(Exception):
     """A call has no result."""
+
+    wall_s = cpu_s = 0.0
+    """What a call that timed out had used, which shows whether the like of it wait or compute."""
 
     def __init__(self, cause: str, timed_out: bool = False, is_to_blame: bool = True) -> None:
         """A call that is not to blame may have died of another call, or of a signal from outside."""
@@ -54,6 +58,7 @@ class _Call:
     is_excused: Callable[[], bool]
     is_stopped: bool = False
     is_interrupted: bool = False
+    cpu_s: float = 0.0
 
 
 class Worker:
@@ -157,15 +162,19 @@ class Worker:
             call.is_stopped = self.is_retired = True
             self._writer.write(frame([("cancel", key)]))
         if call.is_stopped and holds_thread and not call.is_interrupted:
-            call.is_interrupted = True
+            call.is_interrupted, call.cpu_s = True, self._cpu_s()
             self._signal(INTERRUPT)
         elif call.left_s < -self._limit.grace_s:
             self.kill() if holds_thread else self._resolve(key, WorkerLost("it cannot be cancelled"))
 
     def _resolve(self, key: int, outcome: Answer | WorkerLost) -> None:
         if (call := self._calls.pop(key, None)) and not call.outcome.done():
-            late = WorkerLost(f"it ran past {self._limit.key}={self._limit.seconds:g}", timed_out=True)
-            call.outcome.set_result(late if call.is_stopped else outcome)
+            if call.is_stopped:
+                outcome = WorkerLost(f"it ran past {self._limit.key}={self._limit.seconds:g}", timed_out=True)
+                outcome.wall_s, outcome.cpu_s = self._limit.seconds, min(call.cpu_s, self._limit.seconds)
+            call.outcome.set_result(outcome)
+            if call.is_stopped and self._calls and self.users == 1:  # Or they might hang one after the other.
+                self.kill()
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
@@ -204,13 +213,23 @@ class Worker:
     def kill(self) -> None:
         """End the process, and all that it has started."""
         self.is_retired = True
+        for process in self._process_tree():  # Some may have left its process group.
+            with suppress(psutil.Error):
+                process.kill()
         if self.pid:
-            with suppress(psutil.Error):  # Those may have left its process group.
-                for child in psutil.Process(self.pid).children(recursive=True):
-                    with suppress(psutil.Error):
-                        child.kill()
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+
+    def _process_tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return [own := psutil.Process(self.pid), *own.children(recursive=True)] if self.pid else []
+        return []
+
+    def _cpu_s(self) -> float:
+        """In the whole life of the process and its children, which is at least what one call has used."""
+        with suppress(psutil.Error):
+            return sum(sum(process.cpu_times()[:4]) for process in self._process_tree())
+        return math.inf
 
     def hang_up(self) -> None:
         """Have the process close its environments, and end."""
