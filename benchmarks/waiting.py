@@ -1,25 +1,28 @@
 """Times a run's 256 episodes, each with a live SQLite connection, three steps that wait 1 s and a judge that waits 1 s.
 
-    python -m benchmarks.waiting [--only async|plain] [key=value ...]
+    python -m benchmarks.waiting [--only WAY] [key=value ...]
 
-Each is one step of the real command with a tiny random model, so every worker starts cold. `async` has an async
-environment and the built-in judge. `plain` has `time.sleep` in its steps, and a reward that calls the judge.
-The time runs from the first environment's construction to the last verdict.
+Each way is the first step of the real command, with a tiny random model. The time runs from the first environment's
+construction to the last verdict. With `steps=2 max_policy_age=0` it also times a step whose workers have all started.
 """
 
 import argparse
 import asyncio
 import json
+import math
 import sqlite3
 import sys
 import tempfile
 import time
 import urllib.request
+from itertools import pairwise
 from pathlib import Path
 
 from forge.environments import Step
 
 PROMPTS, GROUP_SIZE, STEPS, WAIT_S = 32, 8, 3, 1.0
+WAYS = {"async": ("Async", False), "plain": ("Plain", False), "all-plain": ("Plain", True)}
+"""The environment, and whether the judge is a plain function in place of the built-in one."""
 IDEAL_S = (STEPS + 1) * WAIT_S
 
 
@@ -77,11 +80,11 @@ async def measure(way: str, folder: Path, overrides: list[str]) -> None:
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     async with serving(judge) as (url, _):
         reward = {"fn": "judge", "options": {"url": url, "model": "any", "rubric": "Is it good?"}}
-        if way == "plain":
+        if WAYS[way][1]:
             reward = {"fn": "benchmarks.waiting:plain_judge", "options": {"url": url}}
         config = {"model": str(model), "dataset": {"path": "data.jsonl"}, "output_dir": str(folder / "run")}
         config |= {"steps": 1, "prompts_per_step": PROMPTS, "group_size": GROUP_SIZE}
-        config |= {"environment": {"fn": f"benchmarks.waiting:{way.title()}"}, "rewards": ["environment", reward]}
+        config |= {"environment": {"fn": f"benchmarks.waiting:{WAYS[way][0]}"}, "rewards": ["environment", reward]}
         (folder / "config.yaml").write_text(json.dumps(config))
         command = ("-m", "apps.grpo.main", f"--config={folder / 'config.yaml'}", *overrides)
         run = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=asyncio.subprocess.DEVNULL)
@@ -91,20 +94,19 @@ async def measure(way: str, folder: Path, overrides: list[str]) -> None:
     opened, stepped, closed = (
         [float(at) for event, at in events if event == kind] for kind in ("opened", "stepped", "closed")
     )
-    seconds = max(verdicts) - min(opened)
-    print(
-        f"{way}: {seconds:.1f} s, {seconds / IDEAL_S:.2f} times the ideal {IDEAL_S:g} s; {len(opened)} opened, "
-        f"{len(stepped)} steps, {len(closed)} closed, {len(verdicts)} verdicts; "
-        f"all were open after {max(opened) - min(opened):.1f} s, and closed after {max(closed) - min(opened):.1f} s"
-    )
+    starts = sorted(opened)[:: PROMPTS * GROUP_SIZE]
+    for step, (start, end) in enumerate(pairwise([*starts, math.inf]), start=1):
+        seconds = max(at for at in verdicts if at < end) - start
+        print(f"{way}, step {step}: {seconds:.1f} s, {seconds / IDEAL_S:.2f} times the ideal {IDEAL_S:g} s")
+    print(f"{way}: {len(opened)} opened, {len(stepped)} steps, {len(closed)} closed, {len(verdicts)} verdicts")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=("async", "plain"))
+    parser.add_argument("--only", choices=WAYS)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
-    for way in [arguments.only] if arguments.only else ["async", "plain"]:
+    for way in [arguments.only] if arguments.only else WAYS:
         with tempfile.TemporaryDirectory() as folder:
             asyncio.run(measure(way, Path(folder), arguments.overrides))
 

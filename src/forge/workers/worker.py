@@ -222,7 +222,9 @@ class Worker:
 
     def _process_tree(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
-            return [own := psutil.Process(self.pid), *own.children(recursive=True)] if self.pid else []
+            if self.pid:
+                own = psutil.Process(self.pid)
+                return [own, *own.children(recursive=True)]
         return []
 
     def _cpu_s(self) -> float:
