@@ -85,7 +85,7 @@ def cpu_seconds() -> Counter[str]:
         process = psutil.Process(info.pid)
         seconds[info.role] += sum(process.cpu_times()[:2])
         if info.role == "reward_actor":
-            seconds["reward workers"] += sum(sum(child.cpu_times()[:2]) for child in process.children())
+            seconds["reward workers"] += sum(sum(child.cpu_times()[:2]) for child in process.children(recursive=True))
     return seconds
 
 

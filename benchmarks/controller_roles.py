@@ -51,7 +51,7 @@ class SleepingPolicy(PolicyActor):
     async def set_latency(self, seconds: float) -> None:
         self._engine.seconds = seconds
 
-    def _with_text(self, call: Any, request: Request, completions: list[Completion]) -> list[Completion]:
+    def _with_text(self, request: Request, completions: list[Completion]) -> list[Completion]:
         """Four characters a token, which `exact_match` strips down to a right or a wrong word."""
         texts = (random.choice(WORDS).ljust(4 * one.sample.targets) for one in completions)
         return [replace(one, reply=Reply(text, text)) for one, text in zip(completions, texts, strict=True)]
