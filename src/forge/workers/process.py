@@ -60,11 +60,6 @@ def _exit_if_forked(status: int) -> None:
         os._exit(status)
 
 
-def _cpu_s() -> float:
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
 def serve(descriptor: int) -> None:
     """Answer on the socket until it closes. However the process ends, short of a kill, a handler's `close_all` runs."""
     global _pid
@@ -80,7 +75,7 @@ def serve(descriptor: int) -> None:
 
 class _Server:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self._descriptor, self._cpu_s = descriptor, 0.0
         self._handler: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -136,7 +131,7 @@ class _Server:
         except InputError as refusal:
             self._send("answer", call_id, Answer(refusal))
         else:
-            self._send("answer", call_id, Answer(describe(), cpu_s=_cpu_s()))
+            self._send("answer", call_id, Answer(describe(), cpu_s=self._cpu_since()))
 
     def _call(self, call_id: int, method: str, arguments: tuple[Any, ...], lease: int = 0) -> None:
         """A call begins outside the loop, as a plain function may run its own, and becomes a task if it waits.
@@ -172,7 +167,7 @@ class _Server:
         return self._loop
 
     async def _answer(self, call_id: int, method: Callable[[], Any]) -> None:
-        records, began, cpu_s = metrics.Records(), time.perf_counter(), _cpu_s()
+        records, began = metrics.Records(), time.perf_counter()
         try:
             with metrics.metric_scope(records):
                 _running.set(call_id)
@@ -184,9 +179,15 @@ class _Server:
         else:
             records.merge(metrics.drain())
             kept = records if records.metrics or records.notices else None
-            self._send("answer", call_id, Answer(result, kept, time.perf_counter() - began, _cpu_s() - cpu_s))
+            self._send("answer", call_id, Answer(result, kept, time.perf_counter() - began, self._cpu_since()))
         finally:
             self._tasks.pop(call_id, None)
+
+    def _cpu_since(self) -> float:
+        """The seconds that this process and its children have used since the last answer."""
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        before, self._cpu_s = self._cpu_s, time.process_time() + children.ru_utime + children.ru_stime
+        return self._cpu_s - before
 
     def _receive(self) -> Any:
         """The next messages, or None at the end. Until they come the event loop runs, if any call has needed one."""
