@@ -89,6 +89,7 @@ def played(reply, gathered, failed=False):
         ([{"fn": "environment", "on_failure": "skip"}], [[1, None], [1, None], [-2, None]]),
         ([f"{SAMPLES}:doubles_the_environment"], [[2, 0], [2, -6], [-4, -4]]),
         ([f"{SAMPLES}:length"], [[1, 0]] * 3),
+        ([{"fn": f"{SAMPLES}:length", "on_failure": "skip"}], [[1, 0]] * 3),
     ],
 )
 def test_an_environment_that_fails_keeps_no_gain_and_clears_no_penalty(entries, expected):

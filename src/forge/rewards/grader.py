@@ -121,17 +121,19 @@ class Grader:
         terms: list[list[float]] = [[] for _ in verdicts]
         parts: list[dict[str, float | None]] = [{} for _ in verdicts]
         skipped: set[int] = set()
-        for index, spec in enumerate(specs := self._rewards[source := verdicts[0].source]):
+        readers = self.environment_readers(source := verdicts[0].source)
+        crashed = {i for i, verdict in enumerate(verdicts) if verdict.environment_failed}
+        for index, spec in enumerate(specs := self._rewards[source]):
             outcomes = [verdict.outcomes[index] for verdict in verdicts]
             failed = {i for i, outcome in enumerate(outcomes) if outcome.error}
-            if spec in (self.environment_readers(source) or specs):  # Or else a crash would cost nothing.
-                failed |= {i for i, verdict in enumerate(verdicts) if verdict.environment_failed}
+            if spec in (readers or specs):  # Or else a crash would cost nothing.
+                failed |= crashed
+            stand_ins: dict[int, float | None] = dict.fromkeys(failed, _failure_value(spec, outcomes))
             if spec.on_failure == "skip" and trained:
-                skipped |= failed
-                stand_in = None
-            else:
-                stand_in = _failure_value(spec, outcomes)
-            values = [stand_in if i in failed else outcome.value for i, outcome in enumerate(outcomes)]
+                excused = failed if readers else failed - crashed  # A skip for a judge's outage excuses no crash.
+                skipped |= excused
+                stand_ins |= dict.fromkeys(excused)
+            values = [stand_ins.get(i, outcome.value) for i, outcome in enumerate(outcomes)]
             self._health[spec.name].see(spec, outcomes, values, trained)
             _record(spec.name, outcomes, [value for value in values if value is not None])
             for own, named, value in zip(terms, parts, values, strict=True):
