@@ -49,10 +49,10 @@ def test_sources_share_a_judge_and_its_limit_at_their_own_weights():
     assert asyncio.run(main()) == [[0.5, 3, 1, 2]] and most == [1, 1, 1]
 
 
-def test_groups_of_other_sources_do_not_hide_a_reward_that_always_fails():
-    rewards = {"a": ["exact_match"], "b": ["tests.rewards.samples:as_number"]}
-    with pytest.raises(RunError, match="as_number fails on every response"):
-        asyncio.run(score(rewards, [("b", "x")], [("a", "x")], [("b", "x")]))
+def test_a_source_on_which_a_reward_works_does_not_hide_one_on_which_it_always_fails():
+    rewards = dict.fromkeys("ab", ("tests.rewards.samples:as_number",))
+    with pytest.raises(RunError, match="as_number fails on every response of the source b"):
+        asyncio.run(score(rewards, [("b", "x")], [("a", "1")], [("b", "x")]))
 
 
 @pytest.mark.actors

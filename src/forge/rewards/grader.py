@@ -1,7 +1,6 @@
 """Scores a group with every reward, gives failures a value, and watches for rewards that cannot teach."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -38,10 +37,11 @@ class Score(NamedTuple):
 
 
 class _Health:
-    """One reward's history."""
+    """One reward's history on one source."""
 
-    def __init__(self, run_groups: float) -> None:
+    def __init__(self, run_groups: float, source: str) -> None:
         self._run_groups = max(int(run_groups), 1)
+        self._of_source = source and f" of the source {source}"
         self._groups = 0
         self._failed_groups = 0
         self._has_failed = self._has_worked = self._has_varied = False
@@ -65,11 +65,12 @@ class _Health:
         self._has_worked |= len(errors) < len(outcomes)
         limit = FAILED_GROUPS_LATER if self._has_worked else min(FAILED_GROUPS_AT_START, self._run_groups)
         if self._failed_groups >= limit:
-            raise RunError(f"the reward {spec.name} fails on every response:\n{errors[-1]}")
+            raise RunError(f"the reward {spec.name} fails on every response{self._of_source}:\n{errors[-1]}")
 
         self._has_varied |= _varies(values)
         if not self._has_varied and self._groups == min(TIED_GROUPS, self._run_groups):
-            notice(f"the reward {spec.name} has been constant within every group so far, so it teaches nothing")
+            groups = f"every group{self._of_source}"
+            notice(f"the reward {spec.name} has been constant within {groups} so far, so it teaches nothing")
 
 
 def _varies(values: Sequence[float | None]) -> bool:
@@ -91,11 +92,12 @@ class Grader:
         self._rewards, self._pool, specs = rewards, pool, distinct(rewards)
         self._in_pool = {spec.name: index for index, spec in enumerate(one for one in specs if one.is_function)}
         self._judges = {spec.name: Judge(spec, replicas) for spec in specs if spec.fn == JUDGE}
-        groups = defaultdict[str, float](float)
-        for source, own in rewards.items():
-            for spec in own:
-                groups[spec.name] += run_groups.get(source, 0)
-        self._health = {name: _Health(count) for name, count in groups.items()}
+        # Held-out sets share that of the source with no name, so that a run with no mixture warns of a reward once.
+        self._health = {
+            (spec.name, source): _Health(run_groups.get(source, 0), source)
+            for spec in specs
+            for source in ("", *run_groups)
+        }
 
     async def close(self) -> None:
         await asyncio.gather(*(judge.close() for judge in self._judges.values()))
@@ -134,7 +136,7 @@ class Grader:
                 skipped |= excused
                 stand_ins |= dict.fromkeys(excused)
             values = [stand_ins.get(i, outcome.value) for i, outcome in enumerate(outcomes)]
-            self._health[spec.name].see(spec, outcomes, values, trained)
+            self._health[spec.name, source if trained else ""].see(spec, outcomes, values, trained)
             _record(spec.name, outcomes, [value for value in values if value is not None])
             for own, named, value in zip(terms, parts, values, strict=True):
                 named[spec.name] = value
