@@ -219,6 +219,19 @@ def test_how_a_judge_is_reached_may_change_and_what_it_is_asked_may_not():
     refused("rewards was", "rewards=[{fn: judge, options: {url: a, rubric: brief}}]")
 
 
+@pytest.mark.parametrize(
+    "form", ["rewards=[%s]", "dataset={path: '', sources: [{name: a, path: data.jsonl, rewards: [%s]}]}"]
+)
+def test_a_judges_url_may_change_in_the_environment_too(form, monkeypatch):
+    judge = form % "{fn: judge, options: {url: '${oc.env:URL}', rubric: '${oc.env:RUBRIC}'}}"
+    monkeypatch.setenv("URL", "a"), monkeypatch.setenv("RUBRIC", "kind")
+    earlier_run(judge)
+    monkeypatch.setenv("URL", "b")
+    claim(judge)
+    monkeypatch.setenv("RUBRIC", "brief")
+    refused("rubric has another value from the environment", judge)
+
+
 def test_the_models_config_tokenizer_and_template_may_not_change_unseen():
     Path("start").mkdir()
     names = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")

@@ -51,13 +51,22 @@ def with_started_values(config: SameConfig) -> tuple[SameConfig, dict[str, str]]
 def fixed_environment(config: TrainingConfig, snapshot: InputSnapshot) -> dict[str, str]:
     """The digests of the keys that come from the environment and may not change. Data in files may move."""
     movable = [key for key, data in zip(_path_keys(config), snapshot.data, strict=False) if data.digests]
-    free = keys_with(config, "may_change") + movable
+    free = [*keys_with(config, "may_change"), *movable, *_connection_keys(config)]
     return {key: digest for key, digest in environment_digests(config).items() if not _is_within(key, free)}
 
 
 def _path_keys(config: TrainingConfig) -> list[str]:
     """The key of each training source's path."""
     return [f"dataset.sources.{index}.path" for index in range(len(config.dataset.sources))] or ["dataset.path"]
+
+
+def _connection_keys(config: TrainingConfig) -> Iterator[str]:
+    """The keys that say how each judge of the training data is reached."""
+    lists = {f"dataset.sources.{i}.rewards": own.get("rewards", ()) for i, own in enumerate(config.dataset.sources)}
+    for key, entries in (lists | {"rewards": config.online.rewards if config.online else ()}).items():
+        for index, entry in enumerate(entries):
+            if isinstance(entry, dict) and entry.get("fn") == JUDGE:
+                yield from (f"{key}.{index}.options.{name}" for name in CONNECTION_OPTIONS)
 
 
 def _is_within(key: str, sections: Iterable[str]) -> bool:
