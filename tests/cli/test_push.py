@@ -32,6 +32,8 @@ for command in sys.argv[1:]:
         results[command] = main(["export", *command.split()]), said.getvalue()
 print(json.dumps(results))
 """
+REPLACED = {"model.safetensors", "model-00001-of-00002.safetensors", "config.json"}
+OTHERS = {"LICENSE", "adapter_notes.md", "adapter_v1/adapter_model.safetensors", "models/sft/model.safetensors"}
 PUSHES = {
     "whole": "local --merge --push whole --output kept",
     "adapter": "hub --push me/used --public",
@@ -63,7 +65,7 @@ def pushed(model_folder, tmp_path_factory):
     save_run(root / "local", "s3cret/base", str(shutil.copytree(model_folder(), root / "s3cret/base")))
     with Hub() as hub:
         hub.repos["me/public"] = Repo(False)
-        hub.repos["me/used"] = Repo(False, dict.fromkeys(("model.safetensors", "config.json", "LICENSE"), b"old"))
+        hub.repos["me/used"] = Repo(False, dict.fromkeys(REPLACED | OTHERS, b"old"))
         settings = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(root / "home"), "HF_HUB_OFFLINE": "0"}
         settings |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
         command = [sys.executable, "-c", COMMANDS, *PUSHES.values()]
@@ -87,9 +89,7 @@ def test_an_adapter_names_its_base_and_replaces_only_earlier_weights(pushed):
     root, repos, results = pushed
     files = repos["me/used"].files
     assert results["adapter"][0] == 0 and ModelCard(files["README.md"].decode()).data.base_model == "org/base"
-    assert {"adapter_model.safetensors", "LICENSE"} <= files.keys() and not {"model.safetensors", "config.json"} & {
-        *files
-    }
+    assert {"adapter_model.safetensors", *OTHERS} <= files.keys() and not REPLACED & files.keys()
     assert sorted(os.listdir(root / "hub")) == ["checkpoints", "metrics.jsonl"]
 
 

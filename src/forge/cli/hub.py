@@ -15,8 +15,16 @@ from forge.errors import InputError, RunError
 from forge.observability.run_files import read_steps
 from forge.training.checkpoint_format import State
 
-# An earlier upload of another kind or size would change what is loaded.
-_REPLACED = ["model*.safetensors", "model.safetensors.index.json", "adapter_*", "config.json", "generation_config.json"]
+# An earlier upload of another kind or size would change what is loaded. A * would match into folders too.
+_REPLACED = [
+    "model.safetensors",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors.index.json",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+    "config.json",
+    "generation_config.json",
+]
 _SETTINGS = (
     "seed",
     "prompts_per_step",
