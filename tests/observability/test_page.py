@@ -243,6 +243,7 @@ def test_an_sft_run_shows_its_losses_in_place_of_rewards(show, tmp_path):
                 "eval/easy/pass@1",
                 "eval/pass@4",
                 "reward/sql/avg_total_reward",
+                "reward_model/avg_batch_size",
             ],
             ["Reward", "Held-out reward: hard"],
             ["Held-out pass@4", "Held-out pass@16: hard", "Reward on sql"],

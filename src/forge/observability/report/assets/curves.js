@@ -3,7 +3,7 @@ const EVALUATION = "eval/avg_reward";
 const STEP_TIME = "main_perf/step/total_duration_avg_s";
 const VALIDATION = "eval/avg_loss";
 const METRICS = [...new Set(runs.flatMap((run) => [...run.curves.metrics.keys()]))].sort();
-const FORGES_PREFIX = /^(reward|eval|rl_trainer|policy|buffer|dataset|faults|weight_sync|checkpoint|moe|environment|dynamic_sampling|\w+_perf)\//;
+const FORGES_PREFIX = /^(reward|reward_model|eval|rl_trainer|policy|buffer|dataset|faults|weight_sync|checkpoint|moe|environment|dynamic_sampling|\w+_perf)\//;
 const MAX_OWN_CURVES = 3;
 const MAX_NAMED_CURVES = 6;
 const isLoss = (name) => /[/_]loss$/.test(name) && !name.startsWith("eval/");
