@@ -37,6 +37,7 @@ def test_rewards_run_in_the_one_process_where_they_stop_at_a_breakpoint_and_show
     found = re.findall(r"^reward: (\d+) \(alone 1, stops 42, raises_for_w8 (\d), critic \S+\)$", out, re.MULTILINE)
     assert found == [("86", "1")] * 2 + [("85", "0")] * 2 and out.count("FAILED") == 2
     assert err.count('return {"w7": 1}[prompt]') == 1 and err.endswith("failed in 2 of 4 episodes\n")
+    assert "Loading weights" not in err
 
 
 def test_a_plain_agent_reaches_the_endpoint_and_quitting_the_debugger_ends_the_command(forge_try):

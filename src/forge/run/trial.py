@@ -57,7 +57,8 @@ def try_prompts(config: TrainingConfig, algorithm: Algorithm, prompts: int, show
     if not config.online:
         raise InputError("forge try samples and scores, and this config's run does neither; see forge data show")
     in_process.is_on = True
-    import_module("transformers")  # Before a role that only tokenises hides torch from it.
+    # Imported before a role that only tokenises hides torch from it.
+    import_module("transformers.utils.logging").disable_progress_bar()
     plan = preflight(_for_one_process(config.online), algorithm)
     if not plan.assignment.roles["policy"].on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
