@@ -53,6 +53,8 @@ def test_a_mean_reward_shows_its_failures_and_evaluation_counts_every_prompt():
     failures = {"reward/evaluate_response/count_errors": 2, "eval/reward/evaluate_response/count_timeouts": 30}
     line = step_line(STEP | failures | {"eval/avg_reward": 1.0})
     assert line.startswith("reward 0.625 (2 failed)  kl") and line.endswith("eval 1.000 (30 failed)")
+    line = step_line(STEP | {"environment/count_errors": 11, "eval/environment/count_errors": 3, "eval/avg_reward": 0})
+    assert line.startswith("reward 0.625 (11 failed)  kl") and line.endswith("eval 0.000 (3 failed)")
     groups = [tiny.group(1, [1]).with_each("reward", [reward]) for reward in (1.0, None, None)]
     assert HeldOutAnswers(groups).describe() == "held-out reward 0.333 (3 prompts)"
 

@@ -134,6 +134,7 @@ def step_line(metrics: dict[str, float], own: Mapping[str, str] = {}) -> str:
 def _reward(label: str, mean: float | None, prefix: str, metrics: dict[str, float]) -> str:
     """A failure's score is a stand-in, so a mean never stands without their number."""
     failed = sum(metrics.get(f"{prefix}reward/evaluate_response/count_{kind}", 0) for kind in ("errors", "timeouts"))
+    failed += metrics.get(f"{prefix}environment/count_errors", 0)
     if mean is None and not failed:
         return ""
     return label + ("" if mean is None else f" {mean:.3f}") + (f" ({failed:.0f} failed)" if failed else "")
