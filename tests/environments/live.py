@@ -1,6 +1,8 @@
 """Environments that hold something for their whole episode. Each notes in its folder when it opens and closes."""
 
 import asyncio
+import fcntl
+import functools
 import os
 import sqlite3
 import subprocess
@@ -36,6 +38,8 @@ class Database:
                 time.sleep(600)
             case "crash":
                 os.abort()
+            case "exit":
+                raise SystemExit
             case "text":
                 return reply
             case "nan":
@@ -63,6 +67,47 @@ class AsyncDatabase(Database):
     async def close(self):
         await self.stack.aclose()
         super().close()
+
+
+class Mixed(AsyncDatabase):
+    step = Database.step
+
+
+class SlowToClose(Database):
+    def close(self):
+        self.mark.with_suffix(".closing").touch()
+        time.sleep(1)
+        super().close()
+
+
+class AsyncAndSlowToClose(AsyncDatabase):
+    async def close(self):
+        self.mark.with_suffix(".closing").touch()
+        await asyncio.sleep(1)
+        await super().close()
+
+
+class Locking(Database):
+    """Only one at a time gets past `reset`."""
+
+    def reset(self, folder):
+        self.lock = os.open(folder, os.O_RDONLY)
+        fcntl.flock(self.lock, fcntl.LOCK_EX)
+
+    def close(self):
+        os.close(self.lock)
+
+
+@functools.cache
+def _index():
+    return os.urandom(20_000_000)
+
+
+class Heavy(Database):
+    def step(self, reply):
+        self.mark.with_name(f"{os.getpid()}.loaded").touch()
+        _index()
+        return super().step(reply)
 
 
 class Gated(Database):

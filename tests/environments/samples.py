@@ -31,6 +31,8 @@ def look_up(n: int) -> str:
         pass
     if n == -2:
         os.abort()
+    if n == -3:
+        raise SystemExit(3)
     return f"w{n} w{n + 1}" if n else 1 / n
 
 

@@ -63,6 +63,8 @@ async def on_pydantic_ai(base_url, api_key, model, prompt):
 async def misbehaves(base_url, api_key, prompt):
     if prompt == "raises at once":
         raise KeyError(prompt)
+    if prompt == "never calls":
+        return 1
     client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
     await client.chat.completions.create(model="", messages=[{"role": "user", "content": prompt}])
     match prompt:
@@ -72,6 +74,8 @@ async def misbehaves(base_url, api_key, prompt):
             time.sleep(600)
         case "crashes":
             os.abort()
+        case "exits":
+            raise SystemExit
         case "overflows":
             await client.chat.completions.create(model="", messages=[{"role": "user", "content": "x" * 5000}])
     return {"answers": "Paris", "abstains": None}.get(prompt, 1)
@@ -79,3 +83,7 @@ async def misbehaves(base_url, api_key, prompt):
 
 def has_its_own_client(prompt):
     return 1
+
+
+def each_token(group):
+    return [[1] * episode.targets for episode in group.episodes]

@@ -1,6 +1,7 @@
 """The roles that a rollout calls, in the test's own process."""
 
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 from forge.actors.environment import EnvironmentActor
@@ -24,12 +25,12 @@ async def sampler_of(prompt, config, spec, engine):
 
 
 @asynccontextmanager
-async def rollout_of(config, spec):
+async def rollout_of(config, spec, lockstep=None):
     """The rollout of a config with tools, an environment or an agent."""
     environment = EnvironmentActor(config, spec, 2)
     await environment.setup()
     try:
-        yield RemoteEpisodes(config, Local(environment), None)
+        yield RemoteEpisodes(config, Local(environment), lockstep)
     finally:
         await environment.teardown()
 
@@ -52,7 +53,7 @@ class Script:
 
 
 @asynccontextmanager
-async def scripted(folder, template, turns, config, max_tokens=4000):
+async def scripted(folder, template, turns, config, max_tokens=4000, lockstep=None):
     """A function that makes a row's group with a `Script`, which is its attribute `engine`."""
     (tokenizer := byte_tokenizer(template)).save_pretrained(folder)
     (folder / "config.json").write_text('{"model_type": "llama"}')
@@ -62,8 +63,12 @@ async def scripted(folder, template, turns, config, max_tokens=4000):
 
     async def group(row=Row("Guess.", "18", {}, "")):  # noqa: B008
         prompt = Prompt(Slot(1, 0), row, encode_prompt(tokenizer, row, None, tools, variables))
-        return await rollout(row, await sampler_of(prompt, config, spec, engine))
+        sampler = await sampler_of(prompt, config, spec, engine)
+        if lockstep:
+            lockstep._policy, sampler._generate = sampler._policy, partial(lockstep.join, prompt.slot)
+            lockstep._policy.serving, lockstep.active = [0], {prompt.slot}
+        return await rollout(row, sampler)
 
     group.engine, group.tokenizer = engine, tokenizer
-    async with rollout_of(config, spec) as rollout:
+    async with rollout_of(config, spec, lockstep) as rollout:
         yield group

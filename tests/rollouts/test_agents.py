@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
+from forge.config.schema import LossConfig
 from forge.data.rows import Row
 from forge.data.tokenizer import load_tokenizer
 from forge.environments.handlers import AgentCode
@@ -127,11 +129,24 @@ def test_a_run_trains_an_agent_on_policy_and_no_file_holds_a_key(tmp_path, engin
         calls += [(line["advantage"], ids[:i], ids[i : i + 1]) for i, own in enumerate(line["loss_mask"], start) if own]
     norm = torch.cat([one.flatten() for one in gradient_over_calls(plain.load(folder), calls).values()]).norm()
     assert run.metrics()[1]["rl_trainer/grad_norm"] == pytest.approx(norm.item(), rel=1e-3 if ON_GPU else 1e-4)
-    assert not [path for path in run.folder.rglob("*") if path.is_file() and b"Bearer forge-" in path.read_bytes()]
+    assert not [
+        path for path in run.folder.rglob("*") if path.is_file() and re.search(rb"forge-[\w-]{32}", path.read_bytes())
+    ]
 
 
 def test_an_agent_that_fails_costs_only_its_own_episode(tmp_path):
-    ways = ["works", "abstains", "raises", "raises at once", "hangs", "crashes", "answers", "overflows"]
+    ways = [
+        "works",
+        "abstains",
+        "raises",
+        "raises at once",
+        "hangs",
+        "crashes",
+        "answers",
+        "overflows",
+        "exits",
+        "never calls",
+    ]
 
     async def main():
         config = config_of("misbehaves", "group_size=1", "agent_timeout_s=4")
@@ -143,7 +158,23 @@ def test_an_agent_that_fails_costs_only_its_own_episode(tmp_path):
     ]
     failed = (None, True, 3, False)
     assert found[:4] == [(1, False, 3, False), (None, False, 3, False), failed, (None, True, 0, False)]
-    assert found[4:] == [failed, failed, failed, (None, True, 3, True)]
+    assert found[4:] == [failed, failed, failed, (None, True, 3, True), failed, (None, True, 0, False)]
+
+
+def test_a_row_s_template_variables_reach_an_agent_s_calls(tmp_path):
+    async def main():
+        template = CHATML + "{{ mood }}"
+        async with scripted(tmp_path, template, lambda _: "<|im_end|>", config_of("misbehaves")) as group:
+            await group(Row("works", None, {}, "", chat_template_kwargs={"mood": "glad"}))
+            return group.tokenizer.decode(group.engine.requests[0].prompt_ids)
+
+    assert asyncio.run(main()).endswith("glad")
+
+
+def test_an_advantage_for_each_token_may_be_for_none():
+    group = replace(group := tiny.group(1, [2]), episodes=(*group.episodes, Episode.of([])))
+    config = LossConfig(advantage=f"{agents.__file__}:each_token")
+    assert [one.advantage for one in with_advantages(group, config).episodes] == [1, 0]
 
 
 def test_episodes_without_a_sample_change_no_gradient_and_a_step_of_them_has_none(model_folder):

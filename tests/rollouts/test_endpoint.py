@@ -34,7 +34,7 @@ async def served(turns, *overrides, before=lambda: asyncio.sleep(0)):
         await before()
         return await engine.generate(Request(tuple(ids), n, max_tokens, stop_strings=tuple(stop)))
 
-    session = Session(tiny.config("max_res_tokens=200", *overrides), ChatFormat(tokenizer), 1000, generate)
+    session = Session(tiny.config("max_res_tokens=200", *overrides), ChatFormat(tokenizer), 1000, generate, {})
     await (endpoint := Endpoint(1000)).start()
     try:
         with endpoint.serving(session) as key:

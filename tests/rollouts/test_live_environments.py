@@ -13,6 +13,8 @@ from forge.config.schema import EnvironmentConfig
 from forge.data.rows import Row
 from forge.errors import RunError
 from forge.observability import metrics
+from forge.run.batching import LockstepBatcher
+from forge.workers import pool
 from tests import tiny
 from tests.data.formats import CHATML
 from tests.environments import live, samples
@@ -32,7 +34,7 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-@pytest.mark.parametrize("name", ["Database", "AsyncDatabase"])
+@pytest.mark.parametrize("name", ["Database", "AsyncDatabase", "Mixed"])
 def test_each_keeps_its_connection_and_is_closed_on_every_way_out_while_its_neighbours_go_on(tmp_path, name):
     ways = ["fine", "raise", "hang", "text", "nan", "x" * 3000, "fine"]
 
@@ -50,10 +52,14 @@ def test_each_keeps_its_connection_and_is_closed_on_every_way_out_while_its_neig
     assert events == [7, 7] and metrics.drain().results()["environment/count_errors"] == 4
 
 
-def test_a_crash_among_async_environments_fails_only_its_own_episode(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "workers", "way"),
+    [("AsyncDatabase", None, "exit"), ("AsyncDatabase", 1, "crash"), ("Database", 1, "crash")],
+)
+def test_a_crash_fails_only_its_own_episode_where_others_share_its_process(tmp_path, name, workers, way):
     async def main():
-        say = lambda prompt: ("crash" if "fatal" in prompt else "fine") + END  # noqa: E731
-        async with scripted(tmp_path, CHATML, say, config_of("AsyncDatabase", 4)) as group:
+        say = lambda prompt: (way if "fatal" in prompt else "fine") + END  # noqa: E731
+        async with scripted(tmp_path, CHATML, say, config_of(name, 4, workers=workers)) as group:
             return await asyncio.gather(
                 *(group(Row(text, None, {"folder": str(tmp_path)}, "")) for text in ("fatal", "ok"))
             )
@@ -77,6 +83,57 @@ def test_a_cancelled_rollout_interrupts_a_step_and_closes(tmp_path, name):
     assert asyncio.run(main()) == [2, 2]
 
 
+@pytest.mark.parametrize("name", ["SlowToClose", "AsyncAndSlowToClose"])
+@pytest.mark.parametrize("is_cancelled", [True, False])
+def test_a_close_that_has_begun_is_finished_at_a_cancellation_and_at_the_end_of_the_role(tmp_path, name, is_cancelled):
+    async def main():
+        async with scripted(tmp_path, CHATML, lambda _: "fine" + END, config_of(name, 2)) as group:
+            work = asyncio.create_task(group(Row("?", None, {"folder": str(tmp_path)}, "")))
+            while len(list(tmp_path.glob("*.closing"))) < 2:
+                await asyncio.sleep(0.02)
+            if is_cancelled:
+                work.cancel()
+                await asyncio.wait([work])
+        await asyncio.gather(work, return_exceptions=True)
+
+    asyncio.run(main())
+    assert live.events(tmp_path) == [2, 2]
+
+
+def test_the_end_of_the_role_closes_async_environments_in_their_own_tasks(tmp_path):
+    async def main():
+        async with scripted(tmp_path, CHATML, lambda _: "hang" + END, config_of("AsyncDatabase", 4)) as group:
+            work = asyncio.create_task(group(Row("?", None, {"folder": str(tmp_path)}, "")))
+            while len(list(tmp_path.glob("*.hangs"))) < 2:
+                await asyncio.sleep(0.02)
+        await asyncio.gather(work, return_exceptions=True)
+
+    asyncio.run(main())
+    opened, closed = live.events(tmp_path)
+    assert opened == closed >= 2
+
+
+def test_rounds_go_on_without_environments_that_wait_for_each_other(tmp_path):
+    async def main():
+        config, lockstep = config_of("Locking", 2, timeout_s=6), LockstepBatcher(None)
+        async with scripted(tmp_path, CHATML, lambda _: "fine" + END, config, lockstep=lockstep) as group:
+            return await group(Row("?", None, {"folder": str(tmp_path)}, ""))
+
+    assert [(one.environment_reward, one.environment_failed) for one in asyncio.run(main())] == [(6, False)] * 2
+
+
+def test_what_an_environment_loads_at_its_first_step_is_not_loaded_in_more_processes_than_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_MEMORY_BYTES", 130_000_000)
+
+    async def main():
+        async with scripted(tmp_path, CHATML, lambda _: "fine" + END, config_of("Heavy", 20)) as group:
+            return await group(Row("?", None, {"folder": str(tmp_path)}, ""))
+
+    assert [one.environment_reward for one in asyncio.run(main())] == [6] * 20
+    opened, closed = live.events(tmp_path)
+    assert opened == closed > 20 and len(list(tmp_path.glob("*.loaded"))) < 14
+
+
 def test_methods_are_tools_and_the_object_outlives_one_that_hangs(tmp_path):
     turns = [call("echo", text="hang"), call("echo", text="hi") + call("close"), call("submit", answer="18")]
 
@@ -93,7 +150,7 @@ def test_methods_are_tools_and_the_object_outlives_one_that_hangs(tmp_path):
 
 
 def test_a_tool_that_fails_tells_the_model(tmp_path):
-    calls = "".join(call("look_up", n=n) for n in (0, -1, -2, 7)) + call("f") + "<tool_call>{oops</tool_call>"
+    calls = "".join(call("look_up", n=n) for n in (0, -1, -2, -3, 7)) + call("f") + "<tool_call>{oops</tool_call>"
 
     async def main():
         config = config_of(None, tools=[f"{samples.__file__}:look_up"], timeout_s=2)
@@ -105,10 +162,11 @@ def test_a_tool_that_fails_tells_the_model(tmp_path):
         "Error: ZeroDivisionError: division by zero",
         "Error: it ran past environment.timeout_s=2",
         "Error: it ended its process, with status -6",
+        "Error: it ended its process, with status 3",
         "w7 w8",
         "Error: there is no tool f; there is look_up",
     ]
-    assert malformed.startswith("Error: ") and metrics.drain().results()["environment/count_tool_errors"] == 5
+    assert malformed.startswith("Error: ") and metrics.drain().results()["environment/count_tool_errors"] == 6
 
 
 def test_an_environment_that_always_fails_stops_the_run_with_its_traceback(tmp_path):

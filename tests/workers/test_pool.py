@@ -136,3 +136,16 @@ def test_a_quick_reward_that_then_hangs_in_every_call_is_not_waited_for_in_turn(
 
     assert all(one.timed_out for one in asyncio.run(main()))
     assert max(int(path.read_text()) for path in tmp_path.glob("*.saw")) > 2
+
+
+def test_forked_workers_draw_other_numbers_from_torch(tmp_path):
+    (tmp_path / "draws.py").write_text("import time, torch\ndef draw():\n    time.sleep(0.3)\n    return torch.rand(1)")
+
+    async def main():
+        await (pool := RewardPool(parse_rewards([f"{tmp_path}/draws.py:draw"]), 4, 60)).start()
+        try:
+            return await pool.score(0, Problem("p", "t"), [Response("")] * 4)
+        finally:
+            await pool.close()
+
+    assert len({one.value for one in asyncio.run(main())}) == 4

@@ -51,6 +51,10 @@ def evaluate(arguments: Namespace) -> int:
                 file.writelines(line for one in sets for group in one.groups for line in episode_lines(group))
         except OSError as error:
             raise InputError(f"--answers={answers} cannot be written: {error.strerror}") from None
+    for one in sets:
+        if all(episode.reward_failed for group in one.groups for episode in group.episodes):
+            print("error: every episode of a set has failed, so its figures say nothing of the model", file=terminal)
+            return 1
     return 0
 
 

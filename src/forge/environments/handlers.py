@@ -13,6 +13,7 @@ from forge.config.schema import Config, EnvironmentConfig
 from forge.config.user_code import is_async, load_callable
 from forge.environments import Reply, Step, ToolCall, load_environment, load_tools, tool_methods
 from forge.errors import InputError, suggest
+from forge.observability import notice
 from forge.workers import result_of, show_exception
 
 Values = Mapping[str, Any]
@@ -148,13 +149,6 @@ class EnvironmentCode:
         except Exception:
             return Failure.here()
 
-    async def close_all(self) -> None:
-        if self.is_async and self._live:
-            await asyncio.sleep(0)  # Into the event loop.
-            await asyncio.gather(*map(self.close, [*self._live]))
-        for key in [*self._live]:
-            await self.close(key)
-
 
 class AgentCode:
     def __init__(self, config: Config) -> None:
@@ -174,6 +168,9 @@ class AgentCode:
             raise InputError(
                 f"dataset.system_prompt would not reach the model, as the agent {self._name} does not take messages"
             )
+        for column, *ways in (("system", "messages"), ("system_instruction", "messages"), ("tools",), ("functions",)):
+            if column in columns and not any(map(self.takes, (column, *ways))):
+                notice(f"the data's column {column} does not reach the model, as the agent does not take it")
         self._signature.check({*_CONNECTION, "model", "prompt", "messages", "target", *columns})
 
     async def solve(self, values: Values) -> float | Failure | None:

@@ -66,8 +66,8 @@ def _with_custom(group: Group, name: str) -> Group:
         values = np.asarray(given, float)
         if values.shape not in ((), (episode.targets,)) or not np.isfinite(values).all():
             raise ValueError(f"{given!r:.80} is neither a finite number nor {episode.targets} of them")
-        if not values.ndim:
-            return replace(episode, advantage=float(values))
+        if not values.ndim or not episode.samples:
+            return replace(episode, advantage=float(values.sum()))
         parts = np.split(values, np.cumsum([sample.targets for sample in episode.samples])[:-1])
         samples = (one.with_values(advantages=part) for one, part in zip(episode.samples, parts, strict=True))
         return replace(episode, samples=tuple(samples), advantage=float(values.mean()))

@@ -80,6 +80,7 @@ def truncation_advice(batch: Batch, config: Config) -> str | None:
     if teaches or config.policy.sampling_params.ignore_eos or 2 * sum(e.truncated for e in episodes) <= len(episodes):
         return None
     turns = f" or environment.max_turns={config.environment.max_turns}" if config.environment.in_use else ""
+    turns = ", or at the agent's own limit" if config.agent else turns
     return (
         f"most of its responses were truncated at max_res_tokens={config.max_res_tokens}{turns}; "
         "leave room for a whole answer, in a run with another output_dir"

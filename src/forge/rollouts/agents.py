@@ -41,20 +41,27 @@ class Agents:
         await self._endpoint.close()
 
     async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
-        session = Session(self._config, self._chat, task.max_tokens, generate)
-        with self._endpoint.serving(session) as key, Lease(self.pool, self._is_async, tries) as lease:
-            messages = as_messages(task.row.prompt, task.row.system)
-            own = {"base_url": self._endpoint.base_url, "api_key": key, "model": MODEL, "messages": messages}
+        row, session = (
+            task.row,
+            Session(self._config, self._chat, task.max_tokens, generate, task.row.chat_template_kwargs),
+        )
+        own = {"base_url": self._endpoint.base_url, "model": MODEL, "messages": as_messages(row.prompt, row.system)}
+        async with Lease(self.pool, self._is_async, tries) as lease:
             try:
-                result = await lease.stay("solve", task.values | own, is_excused=lambda: session.waiting > 0)
+                with self._endpoint.serving(session) as key:
+                    values = task.values | own | {"api_key": key}
+                    result = await lease.stay("solve", values, is_excused=lambda: session.waiting > 0)
             except WorkerLost as loss:
                 if lease.may_try_again(loss):
                     raise
                 result = Failure(str(loss))
-        failed, completions = isinstance(result, Failure), session.completions
-        record_metric("environment/avg_turns", len(completions))
-        episode = Episode.of(completions, None if failed else result, session.messages)
-        episode = replace(episode, truncated=episode.truncated or session.ran_out, environment_failed=failed)
-        if not completions:
-            return Outcome(episode, result.text if failed else "it returned without a completion from base_url")
-        return Outcome(episode, result.text if failed and not session.ran_out else None)
+        if not session.completions and not isinstance(result, Failure):
+            result = Failure(
+                "it returned without a completion from base_url" + "; its prompt fills the context" * session.ran_out
+            )
+        fault = result.text if isinstance(result, Failure) else None
+        record_metric("environment/avg_turns", len(session.completions))
+        episode = Episode.of(session.completions, None if fault else result, session.messages)
+        return Outcome(
+            replace(episode, truncated=episode.truncated or session.ran_out, environment_failed=bool(fault)), fault
+        )

@@ -51,8 +51,11 @@ class ApiError(Exception):
 
 
 class Session:
-    def __init__(self, config: Config, chat: ChatFormat, max_tokens: int, generate: Generate) -> None:
-        self._config, self._chat, self._generate = config, chat, generate
+    def __init__(
+        self, config: Config, chat: ChatFormat, max_tokens: int, generate: Generate, variables: dict[str, Any]
+    ) -> None:
+        """`variables` are the row's, for the chat template. A request's own override them."""
+        self._config, self._chat, self._generate, self._variables = config, chat, generate, variables
         self._transcript = Transcript(chat)
         self._asked_for = 0
         self._noted: dict[tuple[int, str], int] = {}
@@ -189,7 +192,7 @@ class Session:
                 variables = {"reasoning_effort": request["reasoning_effort"]} | variables
             else:
                 _tell_once("the agent's reasoning_effort has no effect, as the chat template never reads it")
-        return request | {"stop": stop, "chat_template_kwargs": variables}
+        return request | {"stop": stop, "chat_template_kwargs": self._variables | variables}
 
 
 def _errors(turn: Turn) -> Messages:

@@ -47,7 +47,7 @@ class Ask:
 class Outcome:
     episode: Episode
     fault: str | None = None
-    """What went wrong, if that may be a fault of the user's code, which would then fail every episode."""
+    """Why it has failed, if it has."""
 
 
 Generate = Callable[[Sequence[int], int, int, Sequence[str]], Awaitable[list[Completion]]]

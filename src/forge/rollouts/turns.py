@@ -6,6 +6,7 @@ Each prompt continues the ids so far, unless the chat template would show the mo
 decides that, and the episode then has several samples.
 """
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ class Turns:
         await self.pool.close()
 
     async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
-        with Lease(self.pool, self.code.is_async, tries) as lease:
+        async with Lease(self.pool, self.code.is_async, tries) as lease:
             return await _Play(self, task, lease).outcome(generate)
 
     def tell_once(self, kind: str, text: str) -> None:
@@ -77,7 +78,11 @@ class _Play:
         except _Failed as failure:
             fault = str(failure)
         finally:
-            await self._close()
+            closing = asyncio.ensure_future(self._close())
+            try:
+                await asyncio.shield(closing)
+            finally:  # Even a cancellation waits for it.
+                await closing
         if not self._completions:
             self._completions += filter(None, [self._task.first])
             fault = fault or "its first observation leaves no room for an answer; raise max_res_tokens"

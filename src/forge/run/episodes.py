@@ -1,7 +1,9 @@
 """The rollout whose episodes are played in the environment role. It samples what each of them asks for."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -12,16 +14,41 @@ from forge.controller.replica import Replica, ReplicaFailure
 from forge.data.rows import Row
 from forge.errors import RunError
 from forge.observability import Reduce, Tracer, metrics, notice, record_metric
-from forge.rl.types import Episode
+from forge.rl.types import Completion, Episode, Slot
 from forge.rollouts.sampler import PolicySampler
 from forge.rollouts.tasks import Ask, Outcome, Task
 from forge.run.batching import LockstepBatcher
 
 # Failures of every episode in so many groups in a row, and so many episodes, stop the run.
 FAILED_AT_START, FAILED_LATER = (2, 8), (16, 128)
-_SPARE_S = 10
+_SPARE_S, _LEAST_PATIENCE_S = 10, 0.5
 
 _keys = count()
+
+
+class _Turnout:
+    """Tells the lockstep, if there is one, how many episodes of a group each round is to wait for."""
+
+    def __init__(self, lockstep: LockstepBatcher | None, slot: Slot, episodes: int) -> None:
+        self._lockstep, self._slot, self._unfinished, self._excused = lockstep, slot, episodes, 0
+
+    def tell(self) -> None:
+        if self._lockstep:
+            self._lockstep.expect(self._slot, self._unfinished - self._excused if self._unfinished else None)
+
+    def finish(self) -> None:
+        self._unfinished -= 1
+        self.tell()
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        self._excused += 1
+        self.tell()
+        try:
+            yield
+        finally:
+            self._excused -= 1
+            self.tell()
 
 
 class RemoteEpisodes:
@@ -29,6 +56,7 @@ class RemoteEpisodes:
         self._config, self._environment, self._lockstep = config, environment, lockstep
         self._name = f"the agent {config.agent}" if config.agent else f"the environment {config.environment.fn}"
         self._room = asyncio.Semaphore(config.environment.max_episodes or 1 << 62)
+        self._patience_s = config.environment.timeout_s * 2 / 3
         self._may_observe: asyncio.Future[bool] | None = None
         self._failed_groups = self._failed_episodes = 0
         groups = config.steps * config.prompts_per_step  # A shorter run must not end as if it had trained.
@@ -36,60 +64,70 @@ class RemoteEpisodes:
         self._has_worked = self._has_told = False
 
     async def __call__(self, row: Row, sampler: Any) -> list[Episode]:
-        size = unfinished = sampler.group_size
-        queued = 0
-
-        def tell_lockstep() -> None:
-            if self._lockstep:
-                self._lockstep.expect(sampler.prompt.slot, unfinished - queued if unfinished else None)
+        size, turnout = sampler.group_size, _Turnout(self._lockstep, sampler.prompt.slot, sampler.group_size)
 
         async def play(task: Task) -> Outcome:
-            nonlocal unfinished, queued
-            queued += (must_wait := self._room.locked())
-            tell_lockstep()
-            async with self._room:
-                queued -= must_wait
-                tell_lockstep()
-                outcome = await self._outlast_faults(task, sampler)
-            unfinished -= 1
-            tell_lockstep()
+            with turnout.excused() if self._room.locked() else nullcontext():
+                await self._room.acquire()
+            try:
+                outcome = await self._outlast_faults(task, sampler, turnout)
+            finally:
+                self._room.release()
+            turnout.finish()
             return outcome
 
         self._may_observe = self._may_observe or asyncio.ensure_future(self._environment.may_observe.route())
         # Where the first turns all follow the row's prompt, the engine reads that once.
         firsts = [None] * size if await asyncio.shield(self._may_observe) else await sampler(row.prompt, n=size)
         shared = (row, len(sampler.prompt_ids), sampler.max_tokens, sampler.seed)
+        turnout.tell()
         async with asyncio.TaskGroup() as tasks:
             plays = [tasks.create_task(play(Task(*shared, index, first))) for index, first in enumerate(firsts)]
         self._watch([one.result() for one in plays], sampler.prompt.held_out)
         return [one.result().episode for one in plays]
 
-    async def _outlast_faults(self, task: Task, sampler: PolicySampler) -> Outcome:
-        """An episode stays on one replica. If that dies it begins again on another, and nothing is kept of it."""
-        while True:
-            replica, key = await self._environment.replica_set.wait_for_one(), next(_keys)
-            try:
-                return await self._relay(replica, key, task, sampler)
-            except BaseException as error:
-                if isinstance(error, ReplicaFailure) and not replica.healthy:
-                    continue
-                with suppress(ReplicaFailure, TimeoutError):
-                    await clock.wait_for(replica.call("cancel", key), self._config.environment.timeout_s + _SPARE_S)
-                raise
+    async def _outlast_faults(self, task: Task, sampler: PolicySampler, turnout: _Turnout) -> Outcome:
+        """An episode stays on one replica. If that dies it begins again on another, and only that try is kept."""
+        calls: dict[Ask, asyncio.Task[list[Completion]]] = {}
 
-    async def _relay(self, replica: Replica, key: int, task: Task, sampler: PolicySampler) -> Outcome:
+        def sample(ask: Ask) -> Awaitable[list[Completion]]:
+            """In lockstep a later try gets the first one's completions, so that the rounds are as without the fault."""
+            options = {"n": ask.n, "max_tokens": ask.max_tokens, "stop": ask.stop, "seed": ask.seed}
+            if not self._lockstep:
+                return sampler(ask.prompt_ids, **options)
+            if (ask := replace(ask, number=0)) not in calls:
+                calls[ask] = asyncio.create_task(sampler(ask.prompt_ids, **options))
+            return asyncio.shield(calls[ask])
+
+        try:
+            while True:
+                replica, key = await self._environment.replica_set.wait_for_one(), next(_keys)
+                try:
+                    return await self._relay(replica, key, task, sample, turnout)
+                except BaseException as error:
+                    if isinstance(error, ReplicaFailure) and not replica.healthy:
+                        continue
+                    with suppress(ReplicaFailure, TimeoutError):
+                        await clock.wait_for(replica.call("cancel", key), self._config.environment.timeout_s + _SPARE_S)
+                    raise
+        finally:
+            _abandon(calls.values())
+
+    async def _relay(
+        self, replica: Replica, key: int, task: Task, sample: Callable[[Ask], Awaitable[Any]], turnout: _Turnout
+    ) -> Outcome:
         sampling, turn = set[asyncio.Task[Any]](), Tracer("environment_perf/turn").start()
 
         async def answer(ask: Ask) -> None:
-            completions = await sampler(
-                ask.prompt_ids, n=ask.n, max_tokens=ask.max_tokens, stop=ask.stop, seed=ask.seed
-            )
+            completions = await sample(ask)
             turn.start()
             await replica.call("answer", key, ask.number, completions)
 
         event = asyncio.ensure_future(replica.call("begin", key, task))
         try:
             while True:
+                if self._lockstep and not sampling:
+                    await self._wait_in_lockstep(event, turnout)
                 # An agent may have several calls under way, and the error of any must end the wait for its next.
                 done, _ = await asyncio.wait([event, *sampling], return_when=asyncio.FIRST_COMPLETED)
                 for one in done & sampling:
@@ -105,14 +143,20 @@ class RemoteEpisodes:
                 sampling.add(asyncio.create_task(answer(said)))
                 event = asyncio.ensure_future(replica.call("next", key))
         finally:
-            for work in (event, *sampling):
-                work.cancel()
-                work.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            _abandon([event, *sampling])
+
+    async def _wait_in_lockstep(self, event: asyncio.Future[Any], turnout: _Turnout) -> None:
+        """An episode that takes this long may be waiting for another, as for a lock, and so rounds go on without it."""
+        try:
+            await clock.wait_for(asyncio.wait([event]), self._patience_s)
+        except TimeoutError:
+            self._patience_s = min(self._patience_s, _LEAST_PATIENCE_S)  # The run no longer repeats bit for bit.
+            with turnout.excused():
+                await asyncio.wait([event])
 
     def _watch(self, outcomes: list[Outcome], held_out: bool) -> None:
-        failures = sum(one.episode.environment_failed for one in outcomes)
-        record_metric("environment/count_errors", failures, Reduce.SUM)
         faults = [one.fault for one in outcomes if one.fault]
+        record_metric("environment/count_errors", len(faults), Reduce.SUM)
         if faults and not self._has_told:
             self._has_told = True
             cause = faults[0].splitlines()[-1]
@@ -125,3 +169,9 @@ class RemoteEpisodes:
             groups, episodes = FAILED_LATER if self._has_worked else self._failed_at_start
             if self._failed_groups >= groups and self._failed_episodes >= episodes:
                 raise RunError(f"{self._name} fails in every episode:\n{faults[-1]}")
+
+
+def _abandon(work: Iterable[asyncio.Future[Any]]) -> None:
+    for one in work:
+        one.cancel()
+        one.add_done_callback(lambda ended: ended.cancelled() or ended.exception())

@@ -133,6 +133,8 @@ def main() -> None:
         os._exit(0)
     if random := sys.modules.get("numpy.random"):  # Python reseeds its own after a fork.
         random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
     sys.argv[1] = str(descriptor)
     process.serve(descriptor)
 
@@ -154,10 +156,10 @@ def _preload(imports: Imports) -> bool:
 
 
 def _end(workers: set[int]) -> None:
-    """The pool has gone. Each worker finds its socket closed, once no call holds it, and closes its environments."""
+    """The pool has gone. Each worker has a moment to close its environments."""
     deadline = time.monotonic() + _CLOSING_S
     for pid in workers:
-        os.kill(pid, process.INTERRUPT)
+        os.kill(pid, signal.SIGTERM)
     for pid in workers:
         while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -98,6 +98,11 @@ class _Handlers(dict[int, Any]):
     def call(self, key: int, method: str, *arguments: Any) -> Any:
         return getattr(self[key], method)(*arguments)
 
+    async def close(self, lease: int) -> None:
+        for handler in self.values():
+            if hasattr(handler, "close"):
+                await handler.close(lease)
+
     async def close_all(self) -> None:
         for handler in self.values():
             if hasattr(handler, "close_all"):
@@ -106,6 +111,8 @@ class _Handlers(dict[int, Any]):
 
 class InProcessWorker:
     """What a pool and its leases use of a `Worker`."""
+
+    is_surplus = False
 
     def __init__(self) -> None:
         self._key = next(_keys)

@@ -4,15 +4,15 @@ import asyncio
 import pickle
 import resource
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import count
 from typing import Any
 
 import cloudpickle
-import psutil
 
+from forge.clock import Changes
 from forge.config import snapshot
 from forge.errors import RunError
 from forge.observability import metrics, notice
@@ -42,9 +42,10 @@ class _Gate:
         self._wall_s = self._cpu_s = 0.0
         self._running = 0
         self._waiting: deque[tuple[asyncio.Future[None], bool]] = deque()
-        self.is_quick = False
+        self.is_quick, self.calls = False, 0
 
     def note(self, outcomes: Sequence[Answer | WorkerLost]) -> None:
+        self.calls += 1
         wall_s, cpu_s = sum(one.wall_s for one in outcomes), sum(one.cpu_s for one in outcomes)
         self.is_quick = wall_s < _QUICK_S * len(outcomes) and all(isinstance(one, Answer) for one in outcomes)
         self._wall_s, self._cpu_s = 0.9 * self._wall_s + wall_s, 0.9 * self._cpu_s + cpu_s
@@ -92,9 +93,14 @@ class WorkerPool:
         self._workers: list[Worker] = []
         self._shared: list[Worker] = [] if grows else self._workers
         """Those that take async calls. Only a pool that grows can keep plain calls out of their way."""
+        self._spares: list[Worker] = []
+        """Each takes one call or episode that has lost its worker, so that another death shows whose it is."""
+        self._spare_users, self._changes = 0, Changes()
         self._most = MAX_PROCESSES if grows else workers
         self._gates: defaultdict[Hashable, _Gate] = defaultdict(partial(_Gate, workers, max_calls, lambda: self._most))
         self._all: set[Worker] = set()
+        self._libraries_bytes = 0
+        """What the first worker alone holds, as it has imported the libraries that the others share."""
         self._ticking: asyncio.Task[None] | None = None
         self._stand_in: Any = in_process.InProcessWorker() if in_process.is_on else None
 
@@ -110,7 +116,10 @@ class WorkerPool:
             raise RunError("a worker was killed while it imported your code, perhaps for lack of memory")
         if self._most > 1:
             await self._server.preload(ready.result)
-            await self._add(self._workers, bool).started
+            if second := await (worker := self._add(self._workers, bool)).started:
+                self._libraries_bytes = self._first.own_bytes() - worker.own_bytes()
+                self._allow(int(_START_S * self._cores / max(second.cpu_s, _QUICK_S)))
+                self._measure(worker)
 
     async def reserve(self, processes: int) -> None:
         """Start as many as will be needed now, while other roles are still starting."""
@@ -134,13 +143,12 @@ class WorkerPool:
         untaken, outcomes = deque(range(len(calls))), dict[int, Answer | WorkerLost]()
 
         async def use_a_worker(is_first_try: bool) -> None:
-            """A further try is made alone, so that a death shows whose it is."""
-            gate, shares = self._gates[kind, is_first_try], is_async and is_first_try
-            async with gate.admitted(shares):
+            async with (gate := self._gates[kind, is_first_try]).admitted(is_async):
                 size = len(untaken) if is_first_try and gate.is_quick else 1
                 if taken := [untaken.popleft() for _ in range(min(size, len(untaken)))]:
-                    with self._using(shares) as worker:
-                        gate.note(own := await worker.call(method, [calls[index] for index in taken], is_async))
+                    async with self._using(is_async, not is_first_try) as worker:
+                        own = await worker.call(method, [calls[index] for index in taken], is_async)
+                        self._note(gate, own, worker)
                     outcomes.update(zip(taken, own, strict=True))
 
         if self._gates[kind, True].is_quick:
@@ -151,22 +159,29 @@ class WorkerPool:
             untaken += (index for index, one in outcomes.items() if isinstance(one, WorkerLost) and not one.is_to_blame)
         return [_result(outcomes[index]) for index in range(len(calls))]
 
-    @contextmanager
-    def _using(self, shares: bool) -> Iterator[Worker]:
+    @asynccontextmanager
+    async def _using(self, is_async: bool, is_alone: bool) -> AsyncIterator[Worker]:
         """An idle worker, or a new one, or where there can be no more the least busy."""
         if self._stand_in:
             yield self._stand_in
             return
-        workers = self._shared if shares else self._workers
+        if is_alone:
+            await self._changes.until(lambda: self._spare_users < self._most)
+        workers = self._spares if is_alone else self._shared if is_async else self._workers
         workers[:] = [worker for worker in workers if not worker.is_retired]
         worker = min(workers, key=lambda worker: worker.users, default=None)
-        if not worker or (worker.users and (len(workers) < self._cores or (not shares and self._may_grow()))):
+        has_room = is_alone or len(workers) < self._cores
+        if not worker or (worker.users and (has_room or (not is_async and self._may_grow()))):
             worker = self._add(workers, bool)
         worker.users += 1
+        self._spare_users += is_alone
         try:
             yield worker
         finally:
             worker.users -= 1
+            if is_alone:
+                self._spare_users -= 1
+                self._changes.notify()
             if worker.is_retired and not worker.users:
                 worker.kill()
 
@@ -176,19 +191,32 @@ class WorkerPool:
         return worker
 
     def _may_grow(self) -> bool:
-        """Each time that the pool has doubled, it looks at what a process costs. The first has libraries of its own."""
-        if self._grows and len(self._workers) < self._most and len(self._workers).bit_count() == 1:
-            ready = [one for one in self._workers if one is not self._first and one.started.done() and one.pid]
-            with suppress(psutil.Error, IndexError):
-                size, started = psutil.Process(ready[0].pid).memory_full_info().uss, ready[0].started.result()
-                by_time = int(_START_S * self._cores / max(started.cpu_s if started else 0, _QUICK_S))
-                self._most = min(MAX_PROCESSES, _MEMORY_BYTES // max(size, 1), by_time)
         if self._grows and len(self._workers) >= self._most:
             notice(
-                f"your plain functions take turns in {max(self._most, self._cores)} processes, which is as many as "
-                "memory and start-up time allow; async functions would share a process"
+                f"your plain functions take turns in {self._most} processes, which is as many as memory and start-up "
+                "time allow; async functions would share a process"
             )
         return len(self._workers) < self._most
+
+    def _note(self, gate: _Gate, outcomes: Sequence[Answer | WorkerLost], worker: Worker) -> None:
+        """A function may load much at its first call, so memory is measured then, and each time the calls double."""
+        gate.note(outcomes)
+        if gate.calls.bit_count() == 1 and worker in self._workers:
+            self._measure(worker)
+
+    def _measure(self, worker: Worker) -> None:
+        self._allow(_MEMORY_BYTES // max(worker.own_bytes() - self._libraries_bytes * (worker is self._first), 1))
+
+    def _allow(self, processes: int) -> None:
+        if not self._grows:
+            return
+        self._most = max(self._cores, min(self._most, processes))
+        # A few too many are not worth the episodes that would begin again.
+        for worker in self._workers[self._most :] if len(self._workers) > 1.5 * self._most else ():
+            self._workers.remove(worker)
+            worker.is_surplus = worker.is_retired = True
+            if not worker.users:
+                worker.kill()
 
     async def _tick(self) -> None:
         while True:
@@ -196,6 +224,8 @@ class WorkerPool:
             self._all = {worker for worker in self._all if not worker.is_dead}
             for worker in self._all:
                 worker.tick()
+            while self._spares and not self._spare_users:
+                self._spares.pop().kill()
 
     async def close(self) -> None:
         if self._ticking:
@@ -207,27 +237,24 @@ class WorkerPool:
 
 
 class Lease:
-    """One worker for all of an episode's calls, so that it can keep an object there. It is chosen at the first.
+    """One worker for all of an episode's calls, so that its handler can keep an object there under `key`."""
 
-    Async calls all run in one task, as libraries such as anyio need a connection to be closed where it was opened.
-    """
-
-    _keys = count(1)
+    _keys = count(2)
 
     def __init__(self, pool: WorkerPool, is_async: bool, tries: int = 0) -> None:
-        """After `tries` that lost their worker, the episode gets one to itself, so that a death shows whose it is."""
-        self._tries = tries
+        """After `tries` that lost their worker, the episode gets one to itself."""
         self.key = next(self._keys)
-        self._pool, self._is_async, self._using = pool, is_async, pool._using(is_async and not tries)
+        self._pool, self._is_async, self._tries = pool, is_async, tries
+        self._stack = AsyncExitStack()
         self.worker: Worker | None = None
 
-    def __enter__(self) -> "Lease":
+    async def __aenter__(self) -> "Lease":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    async def __aexit__(self, *_: object) -> None:
         if self.worker:
             self.worker.release(self.key)
-            self._using.__exit__(None, None, None)
+        await self._stack.aclose()
 
     @property
     def is_open(self) -> bool:
@@ -239,19 +266,24 @@ class Lease:
 
     async def call(self, method: str, *arguments: Any, kind: Hashable = None) -> Any:
         """As `WorkerPool.call`, but it is never made again."""
+        worker = await self._chosen()
         async with (gate := self._pool._gates[kind or method]).admitted(self._is_async):
-            gate.note([outcome := await self._outcome(method, arguments)])
-        return _raised(outcome)
+            if worker.is_surplus and not self._tries:
+                raise WorkerLost("its process took too much memory", is_to_blame=False)
+            self._pool._note(
+                gate, outcomes := await worker.call(method, [arguments], self._is_async, bool, self.key), worker
+            )
+        return _raised(outcomes[0])
 
     async def stay(self, method: str, *arguments: Any, is_excused: Callable[[], bool] = bool) -> Any:
         """A call that never waits for its turn, and whose time does not count while `is_excused`."""
-        return _raised(await self._outcome(method, arguments, is_excused))
+        worker = await self._chosen()
+        return _raised((await worker.call(method, [arguments], self._is_async, is_excused, self.key))[0])
 
-    async def _outcome(
-        self, method: str, arguments: tuple[Any, ...], is_excused: Callable[[], bool] = bool
-    ) -> Answer | WorkerLost:
-        self.worker = self.worker or self._using.__enter__()
-        return (await self.worker.call(method, [arguments], self._is_async, is_excused, self.key * self._is_async))[0]
+    async def _chosen(self) -> Worker:
+        if not self.worker:
+            self.worker = await self._stack.enter_async_context(self._pool._using(self._is_async, bool(self._tries)))
+        return self.worker
 
 
 def _make(pickled_function: bytes) -> Any:

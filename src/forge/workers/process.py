@@ -1,6 +1,8 @@
 """What runs in a worker process: it calls the methods of one object, its handler, as messages ask.
 
-No process that the user's code forks or starts may ever answer, and each answer has the id of its call.
+No process that the user's code forks or starts may ever answer, and each answer has the id of its call. A handler may
+keep an object for each lease. However the process ends, short of a kill, the handler's `close(lease)` is called for
+each, and then its `close_all()`.
 """
 
 import asyncio
@@ -13,9 +15,12 @@ import signal
 import struct
 import sys
 import time
-from collections.abc import Callable, Coroutine
+import types
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -27,6 +32,8 @@ LENGTH = struct.Struct("<Q")
 # Real-time signals, which the user's code and schedulers leave alone.
 PROBE, INTERRUPT = signal.SIGRTMIN + 5, signal.SIGRTMIN + 6
 """They ask which call holds the main thread, and raise `CancelledError` in it."""
+
+_CLOSING_S = 10
 
 _running: ContextVar[int | None] = ContextVar("forge_call", default=None)
 _pid = 0
@@ -61,7 +68,7 @@ def _exit_if_forked(status: int) -> None:
 
 
 def serve(descriptor: int) -> None:
-    """Answer on the socket until it closes. However the process ends, short of a kill, a handler's `close_all` runs."""
+    """Answer on the socket until it closes."""
     global _pid
     _pid, server = os.getpid(), _Server(descriptor)
     try:
@@ -73,14 +80,37 @@ def serve(descriptor: int) -> None:
         server.close()
 
 
+@dataclass
+class _Lease:
+    """All of its calls that wait do so in one task, as anyio needs a connection to be closed where it was opened."""
+
+    context: Context = field(default_factory=copy_context)
+    calls: asyncio.Queue[Coroutine[Any, Any, None] | None] = field(default_factory=asyncio.Queue)
+    task: asyncio.Task[None] | None = None
+
+    async def serve(self) -> None:
+        while call := await self.calls.get():
+            await _resumed(call)
+            assert self.task
+            self.task.uncancel()
+
+
+@types.coroutine
+def _resumed(call: Any) -> Generator[Any, None, None]:
+    """`await` refuses a coroutine that has begun."""
+    yield from call
+
+
 class _Server:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._cpu_s = descriptor, 0.0
         self._handler: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._queues: dict[int, asyncio.Queue[Coroutine[Any, Any, None] | None]] = {}
-        self._leases: dict[int, asyncio.Task[None]] = {}
+        self._leases: defaultdict[int, _Lease] = defaultdict(_Lease)
+        self._closes: set[int] = set()
+        """The calls of `close` that are under way, which the end of the process lets finish."""
+        self._is_closing = False
         self._readable = select.poll()
         self._readable.register(descriptor, select.POLLIN)
         self.is_terminated = False
@@ -102,25 +132,25 @@ class _Server:
                     case "cancel" if call_id in self._tasks:
                         # Not before the call has had its first turn, or it would never be answered.
                         self._event_loop().call_soon(self._cancel, call_id)
-                    case "release" if call_id in self._queues:
-                        self._queues[call_id].put_nowait(None)
+                    case "release" if call_id in self._leases:
+                        self._leases.pop(call_id).calls.put_nowait(None)
                     case "ping":
                         self._send("pong", call_id)
 
     def close(self) -> None:
         if os.getpid() != _pid:
             return
-        signal.signal(INTERRUPT, signal.SIG_IGN)
-        for task in (tasks := [*self._tasks.values()]):
-            task.cancel()
+        self._is_closing = True
         if self._loop:
             self._loop.remove_reader(self._descriptor)
-        if self._loop and tasks:
-            self._loop.run_until_complete(asyncio.wait(tasks, timeout=0.5))
+        self._cancel_all()
+        self._wait_until(lambda: self._tasks.keys() <= self._closes, 0.5)
+        for lease in [*self._leases] if hasattr(self._handler, "close") else ():
+            self._call(-lease, "close", (lease,), lease)
+        self._wait_until(lambda: not self._closes, _CLOSING_S)
         if hasattr(self._handler, "close_all"):
             self._call(-1, "close_all", ())
-            if self._loop and -1 in self._tasks:
-                self._loop.run_until_complete(self._tasks[-1])
+            self._wait_until(lambda: -1 not in self._tasks, _CLOSING_S)
         if self.is_terminated:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
@@ -133,34 +163,35 @@ class _Server:
         else:
             self._send("answer", call_id, Answer(describe(), cpu_s=self._cpu_since()))
 
-    def _call(self, call_id: int, method: str, arguments: tuple[Any, ...], lease: int = 0) -> None:
-        """A call begins outside the loop, as a plain function may run its own, and becomes a task if it waits.
+    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._loop and not condition() and time.monotonic() < deadline:
+            self._loop.run_until_complete(asyncio.sleep(0.005))
 
-        The calls of a `lease` all run in that one's task.
-        """
-        call, context = self._answer(call_id, partial(getattr(self._handler, method), *arguments)), copy_context()
-        if not lease:
-            with suppress(StopIteration):
-                context.run(call.send, None)
-                self._tasks[call_id] = self._event_loop().create_task(call, context=context)
-            return
-        if lease not in self._queues:
-            self._queues[lease] = asyncio.Queue()
-            self._leases[lease] = self._event_loop().create_task(self._serve_lease(lease))
-        self._tasks[call_id] = self._leases[lease]
-        self._queues[lease].put_nowait(call)
-
-    async def _serve_lease(self, lease: int) -> None:
+    def _call(self, call_id: int, method: str, arguments: tuple[Any, ...], key: int = 0) -> None:
+        """A call begins outside the loop, as a plain function may run its own. `key` is that of its lease."""
+        call = self._answer(call_id, partial(getattr(self._handler, method), *arguments))
+        context = self._leases[key].context if key else copy_context()
+        self._closes |= {call_id} if key and method == "close" else set()
         try:
-            while call := await self._queues[lease].get():
-                await call
-                self._leases[lease].uncancel()
-        finally:
-            del self._queues[lease], self._leases[lease]
+            context.run(call.send, None)
+        except StopIteration:
+            return
+        if not key:
+            self._tasks[call_id] = self._event_loop().create_task(call, context=context)
+            return
+        if not (lease := self._leases[key]).task or lease.task.done():
+            lease.task = self._event_loop().create_task(lease.serve(), context=context)
+        self._tasks[call_id] = lease.task
+        lease.calls.put_nowait(call)
 
     def _cancel(self, call_id: int) -> None:
         if call_id in self._tasks:
             self._tasks[call_id].cancel()
+
+    def _cancel_all(self) -> None:
+        for call_id in self._tasks.keys() - self._closes - {_running.get()}:
+            self._cancel(call_id)
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
         self._loop = self._loop or asyncio.new_event_loop()
@@ -182,6 +213,7 @@ class _Server:
             self._send("answer", call_id, Answer(result, kept, time.perf_counter() - began, self._cpu_since()))
         finally:
             self._tasks.pop(call_id, None)
+            self._closes.discard(call_id)
 
     def _cpu_since(self) -> float:
         """The seconds that this process and its children have used since the last answer."""
@@ -191,12 +223,14 @@ class _Server:
 
     def _receive(self) -> Any:
         """The next messages, or None at the end. Until they come the event loop runs, if any call has needed one."""
-        if self._loop:
+        if self._loop and not self.is_terminated:
             self._loop.add_reader(self._descriptor, self._loop.stop)
             self._loop.run_forever()
-            while not self._readable.poll(0):  # The user's code has stopped it.
+            while not (self._readable.poll(0) or self.is_terminated):  # The user's code has stopped it.
                 self._loop.run_forever()
             self._loop.remove_reader(self._descriptor)
+        if self.is_terminated:
+            return None
         with suppress(EOFError, ConnectionError):
             return pickle.loads(self._read(*LENGTH.unpack(self._read(LENGTH.size))))
 
@@ -212,7 +246,7 @@ class _Server:
         _exit_if_forked(1)  # A child that gets here has raised, and the handler has caught that.
         data = memoryview(frame(message))
         with suppress(ConnectionError):
-            while data:
+            while data and not self._is_closing:
                 data = data[os.write(self._descriptor, data) :]
 
     def _leave_to_child(self) -> None:
@@ -224,10 +258,19 @@ class _Server:
             self._send("busy", call_id)
 
     def _on_interrupt(self, *_: object) -> None:
-        if _running.get() is not None:
+        if _running.get() is not None and not self._is_closing:
             _running.set(None)
             raise asyncio.CancelledError
 
     def _on_termination(self, *_: object) -> None:
         self.is_terminated = True
-        raise SystemExit
+        if self._is_closing:
+            return
+        is_in_close = _running.get() in self._closes
+        if self._loop and self._loop.is_running():  # An exit would end the task in which a lease is to be closed.
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._cancel_all()
+            if not is_in_close:
+                self._on_interrupt()
+        elif not is_in_close:
+            raise SystemExit

@@ -15,10 +15,11 @@ from typing import Any
 import psutil
 
 from forge.errors import InputError, RunError
+from forge.observability import notice
 from forge.workers.fork_server import ForkServer
 from forge.workers.process import INTERRUPT, LENGTH, PROBE, Answer, frame
 
-_GRACE_S = 3.0
+_GRACE_S, _BLOCKED_S = 3.0, 5.0
 
 
 class WorkerLost(Exception):
@@ -67,11 +68,13 @@ class Worker:
         self._server, self._limit = server, limit
         self._calls: dict[int, _Call] = {}
         self._ids = count()
-        self._pinged, self._busy_with, self._silent_s = False, -1, 0.0
+        self._pinged, self._busy_with, self._silent_s, self._blocked_s = False, -1, 0.0, 0.0
         self._end: WorkerLost | None = None
         self.pid = 0
         self.users = 0
         """The calls and leases that it has been chosen for."""
+        self.is_surplus = False
+        """The pool has too many, so its episodes are to begin again on others."""
         self.is_retired = False
         """It is dead, or a call was interrupted in it, which may have left threads and processes behind."""
         self.started = asyncio.create_task(self._start(start))
@@ -138,7 +141,7 @@ class Worker:
         if plain is not None:
             self._charge(plain, holds_thread=True)
         elif not self._pinged:
-            self._pinged, self._silent_s = True, 0
+            self._pinged, self._silent_s, self._blocked_s = True, 0, 0
             self._writer.write(frame([("ping", -1)]))
             for key in [*self._calls]:
                 self._charge(key, holds_thread=False)
@@ -146,7 +149,12 @@ class Worker:
             self._silent_s += self._limit.tick_s
             if self._busy_with in self._calls:
                 self._silent_s = 0
+                self._blocked_s += self._limit.tick_s
                 self._charge(self._busy_with, holds_thread=True)
+            if self._blocked_s - self._limit.tick_s < _BLOCKED_S <= self._blocked_s:
+                notice(
+                    "an async function of yours blocks its event loop, and so its neighbours; write it as a plain def"
+                )
             self._busy_with = -1
             self._signal(PROBE)
             if self._silent_s > self._limit.seconds:
@@ -226,6 +234,12 @@ class Worker:
                 own = psutil.Process(self.pid)
                 return [own, *own.children(recursive=True)]
         return []
+
+    def own_bytes(self) -> int:
+        """The memory that it shares with no other process."""
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).memory_full_info().uss if self.pid else 0
+        return 0
 
     def _cpu_s(self) -> float:
         """In the whole life of the process and its children, which is at least what one call has used."""
