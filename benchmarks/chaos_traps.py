@@ -23,7 +23,7 @@ PLACES = {
     ("policy", "work"): ["forge.actors.policy:PolicyActor._request"],
     ("ref_model", "work"): ["forge.training.reference:Reference.score"],
     ("reward_actor", "work"): ["forge.rewards.grader:Grader.verdicts"],
-    ("environment", "work"): ["forge.rollouts.responder:Responder.answer"],
+    ("environment", "work"): ["forge.data.transcript:Transcript.read"],
     ("dataset", "work"): ["forge.data.prompts:PromptSet.at"],
     ("replay_buffer", "work"): ["forge.rl.buffer:Buffer.add", "forge.rl.buffer:Buffer.take"],
     ("trainer", "work"): ["forge.rl.objective:PolicyObjective.advantages"],

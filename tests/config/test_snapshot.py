@@ -136,7 +136,7 @@ def test_a_worker_in_a_project_that_is_renamed_twice_keeps_the_code_and_finds_th
 def test_the_data_is_followed_into_a_renamed_project(monkeypatch):
     write({"project/data.jsonl": '{"prompt": "a"}'})
     monkeypatch.chdir("project")
-    data = take_snapshot(tiny.config("dataset.path=data.jsonl"), ()).data
+    (data,) = take_snapshot(tiny.config("dataset.path=data.jsonl"), ()).data
     Path("../project").rename("../renamed")
     data.require_same("data.jsonl", [str(Path("data.jsonl").absolute())])
     write({"data.jsonl": '{"prompt": "other"}'})

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from monarch.actor import ActorError
 
@@ -20,6 +20,8 @@ TRIES = 3
 """How often a call is tried that raises while its replica lives."""
 
 _TEARDOWN_S = 10
+
+T = TypeVar("T")
 
 
 class _HostLost(RunError):
@@ -121,18 +123,22 @@ class ReplicaSet:
 
         The replica is put in `last`, and one that is there already is used for as long as it serves.
         """
+        return await self.attempt(name, lambda replica: replica.call(name, *args, **kwargs), last)
+
+    async def attempt(self, name: str, work: Callable[[Replica], Awaitable[T]], last: list[Replica] | None = None) -> T:
+        """As `call`, for work of several calls, all of which is done again. Other roles' errors pass through."""
         errors, last = 0, [] if last is None else last
         while True:
             if not (last and last[0].healthy and last[0] in self._rotation):
                 last[:] = [await self.wait_for_one()]
             replica = last[0]
             try:
-                return await replica.call(name, *args, **kwargs)
+                return await work(replica)
             except ReplicaFailure:
-                if not self._restarts:
+                if not self._restarts or replica.healthy:
                     raise
             except ActorError as error:
-                if not self._restarts or is_fatal(error):
+                if not self._restarts or is_fatal(error) or error.role != self.role:
                     raise
                 if isinstance(error.exception, MicroBatchTooLarge):
                     self.microbatch_limit = error.exception.tokens

@@ -92,24 +92,23 @@ class RemoteEpisodes:
 
         def sample(ask: Ask) -> Awaitable[list[Completion]]:
             """In lockstep a later try gets the first one's completions, so that the rounds are as without the fault."""
-            options = {"n": ask.n, "max_tokens": ask.max_tokens, "stop": ask.stop, "seed": ask.seed}
+            options: dict[str, Any] = {"n": ask.n, "max_tokens": ask.max_tokens, "stop": ask.stop, "seed": ask.seed}
             if not self._lockstep:
                 return sampler(ask.prompt_ids, **options)
             if (ask := replace(ask, number=0)) not in calls:
                 calls[ask] = asyncio.create_task(sampler(ask.prompt_ids, **options))
             return asyncio.shield(calls[ask])
 
+        async def play(replica: Replica) -> Outcome:
+            try:
+                return await self._relay(replica, key := next(_keys), task, sample, turnout)
+            except BaseException:
+                with suppress(ReplicaFailure, TimeoutError):
+                    await clock.wait_for(replica.call("cancel", key), self._config.environment.timeout_s + _SPARE_S)
+                raise
+
         try:
-            while True:
-                replica, key = await self._environment.replica_set.wait_for_one(), next(_keys)
-                try:
-                    return await self._relay(replica, key, task, sample, turnout)
-                except BaseException as error:
-                    if isinstance(error, ReplicaFailure) and not replica.healthy:
-                        continue
-                    with suppress(ReplicaFailure, TimeoutError):
-                        await clock.wait_for(replica.call("cancel", key), self._config.environment.timeout_s + _SPARE_S)
-                    raise
+            return await self._environment.replica_set.attempt("episode", play)
         finally:
             _abandon(calls.values())
 

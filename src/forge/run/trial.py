@@ -33,16 +33,14 @@ from forge.workers import in_process
 class Local:
     """Calls an actor's endpoints as its handle, its service or its replica does."""
 
-    healthy = True
-
     def __init__(self, actor: Any) -> None:
         self._actor, self.replica_set = actor, self
 
     def sticky(self) -> "Local":
         return self
 
-    async def wait_for_one(self) -> "Local":
-        return self
+    async def attempt(self, name: str, work: Callable[["Local"], Any]) -> Any:
+        return await work(self)
 
     async def call(self, name: str, *arguments: Any) -> list[Any]:
         return [await getattr(self, name).route(*arguments)]
