@@ -41,10 +41,8 @@ class Agents:
         await self._endpoint.close()
 
     async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
-        row, session = (
-            task.row,
-            Session(self._config, self._chat, task.max_tokens, generate, task.row.chat_template_kwargs),
-        )
+        row = task.row
+        session = Session(self._config, self._chat, task.max_tokens, generate, row.chat_template_kwargs)
         own = {"base_url": self._endpoint.base_url, "model": MODEL, "messages": as_messages(row.prompt, row.system)}
         async with Lease(self.pool, self._is_async, tries) as lease:
             try:
