@@ -166,7 +166,8 @@ class _Server:
     def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._loop and not condition() and time.monotonic() < deadline:
-            self._loop.run_until_complete(asyncio.sleep(0.005))
+            self._loop.call_later(0.005, self._loop.stop)  # No task, as the handler may cancel them all.
+            self._loop.run_forever()
 
     def _call(self, call_id: int, method: str, arguments: tuple[Any, ...], key: int = 0) -> None:
         """A call begins outside the loop, as a plain function may run its own. `key` is that of its lease."""
