@@ -222,9 +222,8 @@ def response_template_reader(tokenizer: Any) -> CallReader:
 
 def _types(name: str, tools: Schemas) -> dict[str, list[str]]:
     """The JSON types to try for each parameter of a tool. One that may be text stays text, unless it is null."""
-    (root, *_) = [tool.get("function", tool).get("parameters") or {} for tool in tools if tool_name(tool) == name] or [
-        {}
-    ]
+    named = (tool.get("function", tool) for tool in tools if tool_name(tool) == name)
+    root = next(named, dict[str, Any]()).get("parameters") or {}
 
     def kinds(schema: Any) -> list[str]:
         if not isinstance(schema, dict):

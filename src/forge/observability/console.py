@@ -122,9 +122,8 @@ def step_line(metrics: dict[str, float], own: Mapping[str, str] = {}) -> str:
         )
         parts.append(f"{total:.1f} s ({phases})")
     parts.append(_reward("eval", metrics.get("eval/avg_reward"), "eval/", metrics))
-    if (
-        k := max((int(key.partition("@")[2]) for key in metrics if re.fullmatch(r"eval/pass@\d+", key)), default=1)
-    ) > 1:
+    ks = [int(key.partition("@")[2]) for key in metrics if re.fullmatch(r"eval/pass@\d+", key)]
+    if (k := max(ks, default=1)) > 1:
         parts.append(f"pass@{k} {metrics[f'eval/pass@{k}']:.3f}")
     if "eval/avg_loss" in metrics:
         parts.append(f"eval {metrics['eval/avg_loss']:.4f}")

@@ -172,8 +172,8 @@ class Problem:
     """The name of its data, which decides its rewards."""
 
     def within(self, dataset: DatasetConfig) -> "Problem":
-        """With the data set's system prompt and path, unless it has its own."""
-        return replace(self, system=self.system or dataset.system_prompt, data_source=self.data_source or dataset.path)
+        """With the data set's path as its `data_source`, unless it has its own."""
+        return replace(self, data_source=self.data_source or dataset.path)
 
 
 @dataclass(frozen=True)

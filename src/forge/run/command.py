@@ -32,7 +32,7 @@ from forge.run.preflight import Plan, preflight
 from forge.run.run import Run
 from forge.run.supervisor import Stopped, Supervisor, first_cause
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -155,10 +155,15 @@ def _stop_on_signals(stop: Callable[[], None], console: Console) -> list[signal.
         elif number == signal.SIGINT and task and not task.cancelling():
             task.cancel()
 
-    for number in SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    handle_signals(on_signal)
     return received
+
+
+def handle_signals(handler: Callable[[signal.Signals], None]) -> None:
+    """Have the event loop call `handler` with each signal that asks a command to stop."""
+    for number in _SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            asyncio.get_running_loop().add_signal_handler(number, handler, number)
 
 
 def _explain(error: BaseException, folder: RunFolder) -> tuple[int, str]:

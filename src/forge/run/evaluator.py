@@ -22,7 +22,7 @@ from forge.observability import metrics, notice
 from forge.observability.console import Console
 from forge.observability.logs import redirect_output
 from forge.run.algorithm import Algorithm
-from forge.run.command import SIGNALS, explain
+from forge.run.command import explain, handle_signals
 from forge.run.evaluation import HeldOutAnswers
 from forge.run.inputs import take_snapshot
 from forge.run.preflight import Plan, preflight
@@ -96,9 +96,7 @@ async def _supervise(plan: Plan, logs: Path, console: Console, received: list[si
         if stopwatch.elapsed() > (limit := plan.config.stall_timeout_s):
             raise Stalled(f"evaluation took over stall_timeout_s={limit:g}; waiting for {provisioner.waiting_for()}")
 
-    for number in SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    handle_signals(stop)
     console.say(f"Evaluating {plan.config.model}", "bold")
     async with Provisioner(logs, plan.config.provisioner, partial(console.say, style="dim")) as provisioner:
         plan = await watch(get_hosts(plan, provisioner, console), provisioner)

@@ -270,9 +270,8 @@ class Lease:
         async with (gate := self._pool._gates[kind or method]).admitted(self._is_async):
             if worker.is_surplus and not self._tries:
                 raise WorkerLost("its process took too much memory", is_to_blame=False)
-            self._pool._note(
-                gate, outcomes := await worker.call(method, [arguments], self._is_async, bool, self.key), worker
-            )
+            outcomes = await worker.call(method, [arguments], self._is_async, bool, self.key)
+            self._pool._note(gate, outcomes, worker)
         return _raised(outcomes[0])
 
     async def stay(self, method: str, *arguments: Any, is_excused: Callable[[], bool] = bool) -> Any:
