@@ -106,8 +106,25 @@ def test_plain_calls_that_wait_get_a_process_each_and_share_no_state(tmp_path):
     assert [len(set(values)) for values in pids_connections_and_draws] == [24] * 4
 
 
-def test_plain_calls_that_compute_do_not_crowd_the_cores():
-    assert len({one.value for one in score("computes_in_a_program", [""] * 40, grows=True)}) < 16
+@pytest.mark.parametrize(
+    "work", ["0 0.03 in a program", "0 0.03 in a thread", "0.05 0.05 in a helper that lives on", "0.4 0.1 itself"]
+)
+def test_plain_calls_that_compute_do_not_crowd_the_cores(work):
+    pids = {one.value for one in score("works", [work] * 80, grows=True)}
+    assert None not in pids and len(pids) < 16
+
+
+def test_calls_that_compute_where_earlier_ones_waited_do_not_time_each_other_out():
+    async def main():
+        await (pool := RewardPool(parse_rewards([f"{CODE}:works"]), 2, 3, grows=True)).start()
+        try:
+            for texts in (["1 0 itself"] * 50, [*["0 0.1 itself"] * 47, "0 600 itself"]):
+                outcomes = await pool.score(0, Problem("p", "t"), [Response(text) for text in texts])
+            return outcomes
+        finally:
+            await pool.close()
+
+    assert [one.timed_out for one in asyncio.run(main())] == [*[False] * 47, True]
 
 
 @pytest.mark.parametrize("fault", ["waits", "spins", "sleeps", "holds the interpreter", "crashes"])

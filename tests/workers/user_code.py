@@ -9,6 +9,8 @@ import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +94,30 @@ async def meets_async(response):
     return 1
 
 
-def computes_in_a_program(response):
-    subprocess.run([sys.executable, "-S", "-c", "sum(range(1_000_000))"], check=True)
+def _spin(cpu_s):
+    end = time.thread_time() + cpu_s
+    while time.thread_time() < end:
+        pass
+
+
+_helper = cache(lambda: ProcessPoolExecutor(1))
+
+
+def works(response):
+    """Waits, and then computes. With one core where its pool counts on two, it queues as it would beside a trainer."""
+    wait_s, cpu_s, where = response.split(maxsplit=2)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    time.sleep(float(wait_s))
+    if where == "in a helper that lives on":
+        _helper().submit(_spin, float(cpu_s)).result()
+    elif where == "in a thread":
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_spin, float(cpu_s)).result()
+    elif where == "in a program":
+        program = f"import time\nwhile time.process_time() < {cpu_s}: pass"
+        subprocess.run([sys.executable, "-S", "-c", program], check=True)
+    else:
+        _spin(float(cpu_s))
     return os.getpid()
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import pickle
+import random
 import resource
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import count
+from statistics import fmean
 from typing import Any
 
 import cloudpickle
@@ -16,9 +18,9 @@ from forge.clock import Changes
 from forge.config import snapshot
 from forge.errors import RunError
 from forge.observability import metrics, notice
-from forge.workers import in_process
+from forge.workers import in_process, usage
 from forge.workers.fork_server import ForkServer, Imports
-from forge.workers.process import Answer
+from forge.workers.process import QUICK_S, Answer
 from forge.workers.worker import TimeLimit, Worker, WorkerLost
 
 TRIES = 3
@@ -28,30 +30,55 @@ MAX_CALLS = 512
 MAX_PROCESSES = 512
 # What all of a pool's processes may take of the memory, and of each core to import the user's code.
 _MEMORY_BYTES, _START_S = 4 << 30, 20
-_QUICK_S = 0.001
+_SAMPLED_WORKERS = 2  # For each function at each tick. Reading one that has a browser takes milliseconds.
 
 
 class _Gate:
     """Admits the calls of one function: as many as would keep three quarters of the cores busy, by earlier ones' use.
 
-    So those that compute run one to a core, where more would only make each other time out.
+    More would only slow each other down. A call that queues for a busy core takes long and uses little, as one that
+    waits does, so the time that calls wait is found by sampling whether they are asleep.
     """
 
     def __init__(self, cores: int, most: int, processes: Callable[[], int]) -> None:
         self._cores, self._most, self._processes = cores, most, processes
-        self._wall_s = self._cpu_s = 0.0
+        self._asleep_s = self._cpu_s = self._share_asleep = 0.0
         self._running = 0
         self._waiting: deque[tuple[asyncio.Future[None], bool]] = deque()
+        self._plain: dict[object, tuple[Worker, list[float]]] = {}
+        """Each plain call under way, with the share of them that was asleep at each tick since it began."""
         self.is_quick, self.calls = False, 0
 
-    def note(self, outcomes: Sequence[Answer | WorkerLost]) -> None:
+    async def call(
+        self, worker: Worker, method: str, calls: Sequence[tuple[Any, ...]], is_async: bool, lease: int = 0
+    ) -> list[Answer | WorkerLost]:
+        """Make calls that have been admitted, and learn from them."""
+        key, shares = object(), list[float]()
+        if not is_async:
+            self._plain[key] = worker, shares
+        try:
+            outcomes = await worker.call(method, calls, is_async, bool, lease)
+        finally:
+            self._plain.pop(key, None)
         self.calls += 1
         wall_s, cpu_s = sum(one.wall_s for one in outcomes), sum(one.cpu_s for one in outcomes)
-        self.is_quick = wall_s < _QUICK_S * len(outcomes) and all(isinstance(one, Answer) for one in outcomes)
-        self._wall_s, self._cpu_s = 0.9 * self._wall_s + wall_s, 0.9 * self._cpu_s + cpu_s
+        self.is_quick = wall_s < QUICK_S * len(outcomes) and all(isinstance(one, Answer) for one in outcomes)
+        self._asleep_s = 0.9 * self._asleep_s + wall_s * fmean(shares or [self._share_asleep])
+        self._cpu_s = 0.9 * self._cpu_s + cpu_s
+        return outcomes
+
+    def sample(self) -> dict[Worker, float]:
+        """Look at a few of its plain calls. Returns the chance that each one's worker is awake."""
+        if calls := [(worker, shares) for worker, shares in self._plain.values() if worker.started.done()]:
+            sampled = random.sample(calls, min(len(calls), _SAMPLED_WORKERS))
+            share = fmean(usage.is_asleep(worker.pid) for worker, _ in sampled)
+            self._share_asleep = (self._share_asleep + share) / 2
+            for _, shares in calls:
+                shares.append(share)
+        return {worker: 1 - self._share_asleep for worker, _ in calls}
 
     def _has_room(self, is_async: bool) -> bool:
-        waiters = min(0.75 * self._cores * self._wall_s / (self._cpu_s + _QUICK_S), self._processes())
+        waiters = min(0.75 * self._cores * (self._cpu_s + self._asleep_s) / (self._cpu_s + QUICK_S), self._processes())
         return self._running < (self._most if is_async else min(self._most, max(self._cores, waiters)))
 
     @asynccontextmanager
@@ -118,7 +145,7 @@ class WorkerPool:
             await self._server.preload(ready.result)
             if second := await (worker := self._add(self._workers, bool)).started:
                 self._libraries_bytes = self._first.own_bytes() - worker.own_bytes()
-                self._allow(int(_START_S * self._cores / max(second.cpu_s, _QUICK_S)))
+                self._allow(int(_START_S * self._cores / max(second.cpu_s, QUICK_S)))
                 self._measure(worker)
 
     async def reserve(self, processes: int) -> None:
@@ -147,8 +174,8 @@ class WorkerPool:
                 size = len(untaken) if is_first_try and gate.is_quick else 1
                 if taken := [untaken.popleft() for _ in range(min(size, len(untaken)))]:
                     async with self._using(is_async, not is_first_try) as worker:
-                        own = await worker.call(method, [calls[index] for index in taken], is_async)
-                        self._note(gate, own, worker)
+                        own = await gate.call(worker, method, [calls[index] for index in taken], is_async)
+                        self._measure_again(gate, worker)
                     outcomes.update(zip(taken, own, strict=True))
 
         if self._gates[kind, True].is_quick:
@@ -198,9 +225,8 @@ class WorkerPool:
             )
         return len(self._workers) < self._most
 
-    def _note(self, gate: _Gate, outcomes: Sequence[Answer | WorkerLost], worker: Worker) -> None:
+    def _measure_again(self, gate: _Gate, worker: Worker) -> None:
         """A function may load much at its first call, so memory is measured then, and each time the calls double."""
-        gate.note(outcomes)
         if gate.calls.bit_count() == 1 and worker in self._workers:
             self._measure(worker)
 
@@ -222,8 +248,11 @@ class WorkerPool:
         while True:
             await asyncio.sleep(self._limit.tick_s)
             self._all = {worker for worker in self._all if not worker.is_dead}
+            # A gate cannot foresee that calls will compute where earlier ones waited.
+            awake = {worker: chance for gate in self._gates.values() for worker, chance in gate.sample().items()}
+            crowding = max(sum(awake.values()) / self._cores, 1)
             for worker in self._all:
-                worker.tick()
+                worker.tick(crowding)
             while self._spares and not self._spare_users:
                 self._spares.pop().kill()
 
@@ -270,8 +299,8 @@ class Lease:
         async with (gate := self._pool._gates[kind or method]).admitted(self._is_async):
             if worker.is_surplus and not self._tries:
                 raise WorkerLost("its process took too much memory", is_to_blame=False)
-            outcomes = await worker.call(method, [arguments], self._is_async, bool, self.key)
-            self._pool._note(gate, outcomes, worker)
+            outcomes = await gate.call(worker, method, [arguments], self._is_async, self.key)
+            self._pool._measure_again(gate, worker)
         return _raised(outcomes[0])
 
     async def stay(self, method: str, *arguments: Any, is_excused: Callable[[], bool] = bool) -> Any:

@@ -26,12 +26,16 @@ from typing import Any, NamedTuple
 
 from forge.errors import InputError
 from forge.observability import metrics
+from forge.workers import usage
 
 LENGTH = struct.Struct("<Q")
 
 # Real-time signals, which the user's code and schedulers leave alone.
 PROBE, INTERRUPT = signal.SIGRTMIN + 5, signal.SIGRTMIN + 6
 """They ask which call holds the main thread, and raise `CancelledError` in it."""
+
+QUICK_S = 0.001
+"""A call that takes less is not worth waking a worker for, or measuring closely."""
 
 _CLOSING_S = 10
 
@@ -103,7 +107,7 @@ def _resumed(call: Any) -> Generator[Any, None, None]:
 
 class _Server:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._cpu_s = descriptor, 0.0
+        self._descriptor, self._cpu_s, self._descendants_cpu_s = descriptor, 0.0, 0.0
         self._handler: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -211,7 +215,9 @@ class _Server:
         else:
             records.merge(metrics.drain())
             kept = records if records.metrics or records.notices else None
-            self._send("answer", call_id, Answer(result, kept, time.perf_counter() - began, self._cpu_since()))
+            if (wall_s := time.perf_counter() - began) > QUICK_S and call_id not in self._tasks:  # It is a plain call.
+                self._descendants_cpu_s = usage.descendants_cpu_s()
+            self._send("answer", call_id, Answer(result, kept, wall_s, self._cpu_since()))
         finally:
             self._tasks.pop(call_id, None)
             self._closes.discard(call_id)
@@ -219,8 +225,9 @@ class _Server:
     def _cpu_since(self) -> float:
         """The seconds that this process and its children have used since the last answer."""
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
-        before, self._cpu_s = self._cpu_s, time.process_time() + children.ru_utime + children.ru_stime
-        return self._cpu_s - before
+        now = time.process_time() + children.ru_utime + children.ru_stime + self._descendants_cpu_s
+        before, self._cpu_s = self._cpu_s, now
+        return max(now - before, 0)  # An orphan takes its time with it.
 
     def _receive(self) -> Any:
         """The next messages, or None at the end. Until they come the event loop runs, if any call has needed one."""

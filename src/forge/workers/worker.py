@@ -132,14 +132,17 @@ class Worker:
         if hasattr(self, "_reading") and not self._end:
             self._writer.write(frame([("release", lease)]))
 
-    def tick(self) -> None:
-        """Charge the calls that have had the process since the last tick, and stop those whose time is up."""
+    def tick(self, crowding: float) -> None:
+        """Charge the calls that have had the process since the last tick, and stop those whose time is up.
+
+        `crowding` is the number of the pool's plain calls that compute on each core, and at least 1.
+        """
         if not self._calls:
             self._silent_s = 0
             return
         plain = next((key for key, call in self._calls.items() if not call.is_async), None)
         if plain is not None:
-            self._charge(plain, holds_thread=True)
+            self._charge(plain, holds_thread=True, crowding=crowding)
         elif not self._pinged:
             self._pinged, self._silent_s, self._blocked_s = True, 0, 0
             self._writer.write(frame([("ping", -1)]))
@@ -162,10 +165,12 @@ class Worker:
                     next(iter(self._calls.values())).is_stopped = True
                 self.kill()
 
-    def _charge(self, key: int, holds_thread: bool) -> None:
+    def _charge(self, key: int, holds_thread: bool, crowding: float = 1) -> None:
         call = self._calls[key]
-        if call.left_s <= 0 or not call.is_excused():
+        if call.left_s <= 0:
             call.left_s -= self._limit.tick_s
+        elif not call.is_excused():
+            call.left_s -= self._limit.tick_s / crowding
         if call.left_s < 0 and not call.is_stopped:
             call.is_stopped = self.is_retired = True
             self._writer.write(frame([("cancel", key)]))
