@@ -11,7 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError, safe_open
 
@@ -48,6 +48,9 @@ class ModelSpec:
     """The adapter, if a version holds nothing else. The policy then loads the starting weights itself."""
     fixed_rope: bool = True
     """LongRoPE's factors follow `max_tokens` and not each sequence's length, as they must under a KV cache."""
+    vision: Literal["unused", "frozen", "trained"] = "unused"
+    """The vision tower is trained if the data has images, frozen if only the user's code can bring some, and otherwise
+    left out of every role."""
 
     @property
     def is_merged(self) -> bool:

@@ -16,6 +16,7 @@ from forge.models import attention
 from forge.models.attention import Attention, PackedAttention, TokenSplit
 from forge.models.device import ComputeCopies, to_device, use_onednn
 from forge.models.packing import MicroBatch
+from forge.models.towers import language_model_in
 from forge.models.truncation import UNTRUNCATED, Truncation
 from forge.observability import notice
 
@@ -162,8 +163,13 @@ class CausalLM(nn.Module):
         if reason := _known_obstacle(self.model, max_tokens) or self._failed_trial():
             notice(f"{self._name} cannot be packed ({reason}), so it runs one sequence a forward pass")
         else:
-            self.model.set_attn_implementation(attention.IMPLEMENTATION)
+            self._language_model.set_attn_implementation(attention.IMPLEMENTATION)
             self.packs = True
+
+    @property
+    def _language_model(self) -> Any:
+        """Towers keep their own attention."""
+        return language_model_in(self.model.base_model) or self.model
 
     @property
     def _name(self) -> str:
@@ -217,13 +223,13 @@ class CausalLM(nn.Module):
 
     @contextmanager
     def _attending(self, implementation: str, packs: bool) -> Iterator[None]:
-        own = self.model.config._attn_implementation
-        self.model.set_attn_implementation(implementation)
+        own = self._language_model.config._attn_implementation
+        self._language_model.set_attn_implementation(implementation)
         self.packs = packs
         try:
             yield
         finally:
-            self.model.set_attn_implementation(own)
+            self._language_model.set_attn_implementation(own)
             self.packs = False
 
 

@@ -18,7 +18,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import load_state_dict
@@ -26,6 +26,7 @@ from transformers.modeling_utils import load_state_dict
 from forge.config import snapshot
 from forge.config.model import ModelSpec, check_stored_types, read_model_config, refuse_adapter, refuse_quantized
 from forge.errors import InputError
+from forge.models.towers import drop_unused_towers, language_model_in
 from forge.observability import notice
 
 Receiver = Callable[[str, Tensor], object]
@@ -40,7 +41,7 @@ def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Rece
         _read(spec.weights_folder, config, dtype, receive)
         return
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = model_class(config)._from_config(config, dtype=torch.float32)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(spec.random_seed)
         _draw("", model, model, receive)
@@ -73,7 +74,7 @@ def _read(folder: str, config: Any, dtype: torch.dtype, receive: Receiver) -> No
     try:
         _check_pickled_types(Path(folder))
         with _handing_over(receive), _noting_unused() as unused:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = model_class(config).from_pretrained(
                 folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
             )
     except (SafetensorError, OSError) as error:
@@ -206,11 +207,20 @@ def load_hf_config(spec: ModelSpec) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, OSError, StrictDataclassError) as error:
         raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if model_class(config) is None:
         raise InputError(f"the model in {folder} is a {config.model_type}, not a causal language model")
     if spec.fixed_rope:
         _fix_long_rope(config.get_text_config(), spec.max_tokens)
     return config
+
+
+def model_class(config: Any) -> Any:
+    """The class that the config's `architectures` names, if it writes text. A base model's gets a head."""
+    mappings = () if config.is_encoder_decoder else (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    return next(
+        (one for one in classes if one.__name__ in (config.architectures or ())), classes[-1] if classes else None
+    )
 
 
 def _fix_long_rope(config: Any, max_tokens: int) -> None:
@@ -226,17 +236,19 @@ def _fix_long_rope(config: Any, max_tokens: int) -> None:
 def load_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
     """The starting weights, whole and on the CPU."""
     model = empty_model(replace(spec, dtype=str(dtype).removeprefix("torch.")), torch.device("cpu"))
-    give_weights(spec, model.config, dtype, lambda name, tensor: model.get_parameter_or_buffer(name).copy_(tensor))
+    own = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
+    give_weights(spec, model.config, dtype, lambda name, tensor: name in own and own[name].copy_(tensor))
     return model
 
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
-    """The model without its weights."""
+    """The model without its weights, and without the towers that the run does not use."""
     dtype = getattr(torch, spec.dtype)
     # Buffers such as rotary frequencies are computed on the CPU, as they are for the trainer.
     with no_init_weights(), torch.device("meta" if device.type == "meta" else "cpu"):
-        model = AutoModelForCausalLM.from_config(load_hf_config(spec), dtype=dtype)
+        model = model_class(config := load_hf_config(spec))._from_config(config, dtype=dtype)
     model.tie_weights()
+    drop_unused_towers(model, spec)
     return _prepared(model, dtype).to(device)
 
 
@@ -254,7 +266,8 @@ def by_block(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
+    """The language model's blocks."""
+    for child in [own] if (own := language_model_in(module)) else module.children():
         yield from [child] if isinstance(child, GradientCheckpointingLayer) else blocks_of(child)
 
 

@@ -27,6 +27,7 @@ from forge.models.causal_lm import CausalLM
 from forge.models.compiling import compile_model
 from forge.models.device import ComputeCopies
 from forge.models.loading import blocks_of, empty_model, give_weights, load_hf_config
+from forge.models.towers import freeze_untrained_towers
 from forge.moe import layers
 from forge.moe.layers import expert_layer
 from forge.training.world import Mesh, World
@@ -97,6 +98,7 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     mesh = Mesh(world, config.parallelism, exactly=trained)
     stored = "float32" if trained and not config.lora.rank else spec.dtype
     model = empty_model(replace(spec, dtype=stored), torch.device("meta")).requires_grad_(trained)
+    freeze_untrained_towers(model, spec)
     if trained and config.lora.rank:
         lora.add_adapters(model, config.lora, torch.float32)
     splitting = mesh.splitting_tokens.size() if mesh.splitting_tokens else 1
@@ -145,11 +147,12 @@ def _fill(model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.device,
     """Give a model that has memory, sharded or not, its starting weights and adapters. Its buffers go to `device`."""
     named = model.named_parameters(remove_duplicate=False)
     shards = {lora.plain_name(name): shard_of(model, name, parameter) for name, parameter in named}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
 
     def receive(name: str, tensor: Tensor) -> None:
         if name in shards:
             keep_own(shards[name], tensor)
-        else:
+        elif name in buffers:
             module, _, key = name.rpartition(".")
             setattr(model.get_submodule(module), key, tensor.to(device))
 
