@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from safetensors import SafetensorError, safe_open
-
 from forge.config import snapshot
 from forge.config.input_files import MERGED_FROM
 from forge.config.paths import expanded
 from forge.config.schema import Config, LoraConfig
+from forge.config.weight_files import refuse_unsupported_quantization
 from forge.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -26,7 +25,6 @@ _WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]
 _ADAPTER_CONFIG, _ADAPTER_FILES = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
 _TOKENIZER_FILES = ["tokenizer*", "vocab.*", "*.model", "*.tiktoken"]
 _BLOCKS, _BLOCK_BYTES = 64, 4096
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 # vLLM applies an adapter to every linear layer of these. In others it may pass one over without a word, as it does
 # with latent attention's projections while decoding.
@@ -87,8 +85,6 @@ def find_model(name: str, with_weights: bool) -> str:
         if settings.get(key) in (None, "", "init=random"):
             raise InputError(f"{key} names no model")
         base = _find_whole(key, settings[key], with_weights, settings.get("revision"))
-        if with_weights and "quantization_config" in read_model_config(base):
-            raise InputError(f"{key}={settings[key]} is quantized; name its full-precision weights there")
     except InputError as error:
         raise InputError(f"model={name} is an adapter, and in its {_ADAPTER_CONFIG} {error}") from None
     return _merged(name, adapter, base) if with_weights else base
@@ -102,6 +98,8 @@ def _find_whole(key: str, name: str, with_weights: bool, revision: str | None = 
     folder = _fetch(key, name, _SMALL_FILES, revision)
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}={name} has no config.json")
+    if with_weights:
+        refuse_unsupported_quantization(f"{key}={name}", read_model_config(str(folder)))
     if with_weights and not any(any(_fetch(key, name, [files], revision).glob(files)) for files in _WEIGHT_FILES):
         raise InputError(f"{key}={name} has no weights; set init=random to train from its config alone")
     return str(folder)
@@ -186,32 +184,6 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
-
-
-def check_stored_types(folder: str) -> None:
-    """Refuse quantized weights, which transformers would load as plain numbers where config.json does not say so."""
-    index = Path(folder, "model.safetensors.index.json")
-    try:
-        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else set()
-        whole = Path(folder, "model.safetensors")
-        for path in [whole] if whole.is_file() else [Path(folder, file) for file in sorted(files)]:
-            with safe_open(path, "numpy") as tensors:
-                names = tensors.keys()
-                types = {name: tensors.get_slice(name).get_dtype() for name in names}
-            for name, kind in types.items():
-                if kind not in _FLOAT_TYPES:
-                    refuse_quantized(path, name, kind, kind.startswith("F"))
-    except (SafetensorError, OSError, json.JSONDecodeError, KeyError) as error:
-        raise InputError(f"the weights in {folder} cannot be read: {error}") from None
-
-
-def refuse_quantized(path: Path, name: str, kind: str, is_float: bool) -> None:
-    """Refuse weights of integers or of floats below 16 bits. Masks, positions and routing tables may be integers."""
-    if is_float or name.endswith(("weight", "_blocks")):
-        raise InputError(
-            f"{path} holds {name} as {kind}, so the model is quantized, and cannot be trained; "
-            "use its full-precision weights"
-        )
 
 
 def weights_checksum(folder: str) -> str:

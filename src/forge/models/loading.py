@@ -9,23 +9,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, groupby
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_utils import load_state_dict
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, check_stored_types, read_model_config, refuse_adapter, refuse_quantized
+from forge.config.model import ModelSpec, read_model_config, refuse_adapter
 from forge.errors import InputError
+from forge.models.stored import stored_tensors
 from forge.models.towers import drop_unused_towers, language_model_in
 from forge.observability import notice
 
@@ -38,7 +36,7 @@ _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layer
 def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
     """Give `receive` the starting weights, the same in every process. `config` is the model's, from transformers."""
     if spec.random_seed is None:
-        _read(spec.weights_folder, config, dtype, receive)
+        _read(spec, config, dtype, receive)
         return
     with torch.device("meta"):
         model = model_class(config)._from_config(config, dtype=torch.float32)
@@ -68,17 +66,13 @@ def _draw(path: str, module: nn.Module, owner: Any, receive: Receiver) -> None:
     module.to_empty(device="meta", recurse=is_block)
 
 
-def _read(folder: str, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
-    refuse_adapter(folder)
-    check_stored_types(folder)
-    try:
-        _check_pickled_types(Path(folder))
-        with _handing_over(receive), _noting_unused() as unused:
-            model, report = model_class(config).from_pretrained(
-                folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-            )
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"the weights in {folder} cannot be read: {error}") from None
+def _read(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
+    refuse_adapter(folder := spec.weights_folder)
+    tensors = stored_tensors(folder, dtype)
+    with _handing_over(receive), _loading_used_parts(spec) as unused:
+        model, report = model_class(config).from_pretrained(
+            None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        )
     if mismatched := sorted(report["mismatched_keys"]):
         name, stored, expected = mismatched[0]
         raise InputError(f"{folder} holds {name} in the shape {[*stored]}, but its config needs {[*expected]}")
@@ -91,14 +85,6 @@ def _read(folder: str, config: Any, dtype: torch.dtype, receive: Receiver) -> No
     _account_for(folder, model, unused, report["unexpected_keys"])
     for name, buffer in model.named_buffers(remove_duplicate=False):
         receive(name, buffer)
-
-
-def _check_pickled_types(folder: Path) -> None:
-    """transformers reads these files where there are no safetensors. Only torch can tell their types."""
-    for path in () if any(folder.glob("model*.safetensors")) else folder.glob("pytorch_model*.bin"):
-        for name, tensor in load_state_dict(str(path), map_location="meta").items():
-            if isinstance(tensor, Tensor) and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
-                refuse_quantized(path, name, str(tensor.dtype), tensor.is_floating_point())
 
 
 def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collection[str]) -> None:
@@ -114,9 +100,7 @@ def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collecti
             "not compute what the weights were made for; correct config.json, or use unquantized weights"
         )
     if unused:
-        notice(
-            f"{type(model).__name__} neither uses nor exports these tensors of {folder}: {_summary(modules, unused)}"
-        )
+        notice(f"these tensors of {folder} are not trained, and are exported as they are: {_summary(modules, unused)}")
 
 
 def _ancestors(name: str) -> list[str]:
@@ -152,16 +136,30 @@ def _summary(modules: Mapping[str, nn.Module], names: Collection[str]) -> str:
 
 
 @contextmanager
-def _noting_unused() -> Iterator[set[str]]:
-    """`from_pretrained` leaves out of its report what a model declares that it ignores (transformers 5.17, 5.27)."""
+def _loading_used_parts(spec: ModelSpec) -> Iterator[set[str]]:
+    """In this block `from_pretrained` reads no tower that the run leaves out, and prints no report.
+
+    It gives the other stored tensors that went unused. `from_pretrained` does not return those that a model declares
+    that it ignores (transformers 5.17, 5.27).
+    """
     unused: set[str] = set()
-    adjust = PreTrainedModel._adjust_missing_and_unexpected_keys
+    load = PreTrainedModel._load_pretrained_model
 
-    def note(model: PreTrainedModel, report: Any) -> None:
+    def load_used(model: Any, *args: Any, **kwargs: Any) -> Any:
+        before = set(model.state_dict())
+        drop_unused_towers(model, spec)
+        report, offloaded = load(model, *args, **kwargs)
+        for name, error in report.conversion_errors.items():
+            cause = error.strip().splitlines()[-2]
+            raise InputError(f"the weights in {spec.weights_folder} cannot be put together as {name}: {cause}")
+        report.unexpected_keys -= before
         unused.update(report.unexpected_keys)
-        adjust(model, report)
+        return report, offloaded
 
-    with patch.object(PreTrainedModel, "_adjust_missing_and_unexpected_keys", note):
+    with (
+        patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load_used)),
+        patch("transformers.modeling_utils.log_state_dict_report"),
+    ):
         yield unused
 
 
@@ -209,6 +207,8 @@ def load_hf_config(spec: ModelSpec) -> Any:
         raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
     if model_class(config) is None:
         raise InputError(f"the model in {folder} is a {config.model_type}, not a causal language model")
+    for part in (config, config.get_text_config()):  # The weights are dequantized as they are read.
+        vars(part).pop("quantization_config", None)
     if spec.fixed_rope:
         _fix_long_rope(config.get_text_config(), spec.max_tokens)
     return config

@@ -13,6 +13,7 @@ from forge.config.keys import AUTO
 from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
+from forge.config.weight_files import unsupported_quantization
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
@@ -135,7 +136,7 @@ def _notes(config: TrainingConfig, shape: Shape, assignment: Assignment, hardwar
         f"A run counts its rows to turn epochs into steps; this plan is for steps={config.steps}.": config.epochs,
         "This is a plan for this machine, which has no GPU; give --gpu to plan for one.": not hardware.gpu,
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
-            "quantization_config" in shape.settings
+            unsupported_quantization(shape.settings)
         ),
         f"The activations and cache of a {shape.settings.get('model_type')} are taken to be like a Llama's.": (
             not shape.listed

@@ -12,7 +12,6 @@ from forge.cluster.launchers import load_launcher
 from forge.config import env
 from forge.config.model import (
     ModelSpec,
-    check_stored_types,
     find_model,
     find_tokenizer,
     read_model_config,
@@ -21,6 +20,7 @@ from forge.config.model import (
 from forge.config.paths import expanded
 from forge.config.schema import Config, TrainingConfig
 from forge.config.user_code import check_function, load_callable
+from forge.config.weight_files import list_weights
 from forge.data.prompts import in_a_worker
 from forge.data.tokenizer import read_chat_template, require_same_vocabulary
 from forge.errors import InputError
@@ -190,10 +190,8 @@ def _assumed_meshes(config: TrainingConfig) -> Meshes:
 def _find_weights(name: str, with_weights: bool) -> tuple[str, dict[str, Any]]:
     """A model's folder, and its config.json."""
     settings = read_model_config(folder := find_model(name, with_weights))
-    if "quantization_config" in settings:
-        raise InputError(f"model={name} is quantized, and cannot be trained; use its full-precision weights")
     if with_weights:
-        check_stored_types(folder)
+        list_weights(folder, settings)
     return folder, settings
 
 
