@@ -10,7 +10,7 @@ from vllm import LLM, SamplingParams
 
 from benchmarks.workloads import GROUP_SIZE, WORKLOADS
 from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
-from forge.generation.vllm.engine import device_defaults
+from forge.generation.vllm.arguments import device_defaults
 
 
 def main(name: str, where: str, steps: str, engine_args: str = "{}") -> None:

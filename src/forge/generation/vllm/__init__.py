@@ -9,6 +9,7 @@ from typing import Any
 from forge.errors import InputError
 
 LEAST_CACHE_BYTES = 1 << 30
+TRY_TORCH = "if this vLLM cannot serve the model, set policy.engine=torch"
 
 # Each with the config key that does its job, or the reason that it is fixed.
 _RESERVED = {
@@ -16,6 +17,8 @@ _RESERVED = {
     "tokenizer": "set tokenizer",
     "dtype": "set trainer.dtype, which every role follows",
     "skip_tokenizer_init": "Forge passes token ids",
+    "trust_remote_code": "set trust_remote_code",
+    "hf_config_path": "set model",
     "load_format": "the weights come from the trainer",
     "worker_extension_cls": "Forge's extension loads the weights",
     "enable_lora": "set trainer.lora",

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import dataclasses
 import os
 import pickle
 import time
@@ -11,18 +10,19 @@ from itertools import count
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from vllm import AsyncEngineArgs, SamplingParams, envs
+from vllm import AsyncEngineArgs, SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from forge.config.model import ModelSpec
-from forge.errors import BrokenReplica, InputError, suggest
+from forge.errors import BrokenReplica, InputError, RunError
 from forge.generation.engine import Request, require_recording, require_weights
 from forge.generation.spec import EngineSpec
-from forge.generation.vllm import LEAST_CACHE_BYTES
-from forge.generation.vllm.adapter import ADAPTER, adapter_arguments
+from forge.generation.vllm import TRY_TORCH, internals
+from forge.generation.vllm.adapter import ADAPTER
+from forge.generation.vllm.arguments import engine_arguments
 from forge.generation.vllm.routing import layers_with_experts, with_routing
 from forge.generation.vllm.scheduler import STOP_STRINGS, holding_logprobs, logprobs_of
 from forge.rl.types import Completion
@@ -42,33 +42,15 @@ class VllmEngine:
         if spec.dtype == "float32":  # Its attention then runs in Triton, which would round to TF32.
             os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
         self._recorded = layers_with_experts(spec) if router_replay else []
-        arguments = {
-            "model": spec.weights_folder,
-            "dtype": spec.dtype,
-            "load_format": "dummy",
-            "skip_tokenizer_init": True,
-            "generation_config": "vllm",
-            "logprobs_mode": "processed_logprobs",
-            "worker_extension_cls": "forge.generation.vllm.worker.WorkerExtension",
-            "tensor_parallel_size": engine.tensor_parallel,
-            "max_model_len": spec.max_tokens,
-            "enable_prefix_caching": True,
-            "enable_return_routed_experts": router_replay,
-            "disable_log_stats": True,
-            **(adapter_arguments(spec.synced_adapter) if spec.synced_adapter else {}),
-            **device_defaults(engine, max_batch_size),
-            **engine_args,
-        }
-        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-        for key in arguments.keys() - known:
-            raise InputError(f"unknown key policy.engine_args.{key}; {suggest(key, known)}")
         try:
-            # With a server's limits a large GPU prefills 8,192 tokens a pass, and without them 2,048.
-            self._llm = AsyncLLM.from_engine_args(
-                AsyncEngineArgs(**holding_logprobs(arguments)), usage_context=UsageContext.OPENAI_API_SERVER
-            )
+            with engine_arguments(spec, engine, max_batch_size, engine_args) as arguments:
+                settings = AsyncEngineArgs(**holding_logprobs(arguments))
+                # With a server's limits a large GPU prefills 8,192 tokens a pass, and without them 2,048.
+                self._llm = AsyncLLM.from_engine_args(settings, usage_context=UsageContext.OPENAI_API_SERVER)
         except ValidationError as error:
             raise InputError(_refusal(error, router_replay)) from None
+        except RuntimeError as error:
+            raise RunError(f"vLLM did not start, and the policy's log says why; {TRY_TORCH}: {error}") from error
         self._spec = spec
         self._version: int | None = None
         self._loads = 0
@@ -144,41 +126,26 @@ class VllmEngine:
         checking = await self._llm.collective_rpc("check_forge_weights", args=(message,))
         async with self._swapping:
             began = time.perf_counter()
-            await self._pause()
+            await internals.pause(self._llm)
             # Should the load fail half-way, decoding stays paused until one succeeds.
             self._version = None
             await self._llm.collective_rpc("load_forge_weights")
             self._version = manifest.version
             self._loads += 1
-            await self._mark_running(manifest.version)
+            for name, index, drawn in await internals.tokens_drawn(self._llm):
+                if name in self._versions:
+                    self._versions[name][index].append((manifest.version, drawn))
             await self._resume()
             return time.perf_counter() - began + max(checking)
 
     async def set_paused(self, paused: bool) -> None:
         self._paused = paused
         async with self._swapping:
-            await self._while_alive(self._pause() if self._paused else self._resume())
-
-    async def _pause(self) -> None:
-        # Not `pause_generation`, which sleeps for 20 ms; `_mark_running` waits for what that is meant to.
-        await self._llm.engine_core.pause_scheduler_async(mode="keep", clear_cache=False)
+            await self._while_alive(internals.pause(self._llm) if self._paused else self._resume())
 
     async def _resume(self) -> None:
         if self._version is not None and not self._paused:
             await self._llm.resume_generation()
-
-    async def _mark_running(self, version: int) -> None:
-        """Note where each running sample passes to `version`. vLLM 0.26 has no public way to ask."""
-        # The old weights' last tokens came before the pause's reply, but may still wait in the client's queue.
-        while not self._llm.engine_core.outputs_queue.empty():
-            await asyncio.sleep(0.001)
-        # The client takes the last message a chunk at a time, and yields in between.
-        for _ in range(2 + len(self._llm.output_processor.request_states) // envs.VLLM_V1_OUTPUT_PROC_CHUNK_SIZE):
-            await asyncio.sleep(0)
-        for state in self._llm.output_processor.request_states.values():
-            name = (state.parent_req or state).external_req_id
-            if name in self._versions:
-                self._versions[name][state.request_index].append((version, state.detokenizer.num_output_tokens()))
 
     async def close(self) -> None:
         self._llm.shutdown(timeout=0)
@@ -188,7 +155,7 @@ def _refusal(error: ValidationError, router_replay: bool) -> str:
     causes = "; ".join(": ".join([*map(str, cause["loc"]), cause["msg"]]) for cause in error.errors())
     if router_replay and current_platform.is_cpu():
         causes += " (on a CPU, trainer.router_replay needs triton-cpu, or else policy.engine=torch)"
-    return f"vLLM refuses its settings: {causes}"
+    return f"vLLM refuses its settings: {causes}; {TRY_TORCH}"
 
 
 def _completion(prompt_ids: tuple[int, ...], output: Any, versions: list[tuple[int, int]]) -> Completion:
@@ -199,23 +166,3 @@ def _completion(prompt_ids: tuple[int, ...], output: Any, versions: list[tuple[i
     for version, first in versions:
         tags[first:] = [version] * (len(token_ids) - first)
     return Completion.of(prompt_ids, token_ids, logprobs, tags, truncated=output.finish_reason == "length")
-
-
-def device_defaults(engine: EngineSpec, max_batch_size: int) -> dict[str, Any]:
-    defaults: dict[str, Any] = {"max_num_seqs": max_batch_size}
-    cache = engine.cache_bytes or LEAST_CACHE_BYTES
-    if current_platform.is_cpu():
-        return defaults | {"enforce_eager": True, "kv_cache_memory_bytes": cache}
-    defaults["compilation_config"] = {
-        "mode": 3 if engine.compiled else 0,
-        # Graphs for prefill would lengthen the start, and a group has one prefill for hundreds of decoding steps.
-        "cudagraph_mode": "FULL_DECODE_ONLY",
-        "max_cudagraph_capture_size": max(max_batch_size, 512),
-    }
-    if engine.separate_worker:
-        defaults["distributed_executor_backend"] = "mp"
-    if engine.gpu_sharers:
-        # vLLM would size its cache by watching free memory, which the other roles change as they start.
-        defaults["kv_cache_memory_bytes"] = cache
-        defaults["gpu_memory_utilization"] = cache / current_platform.get_device_total_memory()
-    return defaults

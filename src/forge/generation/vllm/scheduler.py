@@ -31,9 +31,10 @@ class _HoldsLogprobs:
         # Each row starts with the token that was drawn. Only speculative decoding gives a sample several rows.
         ids, logprobs = (rows[:, 0].tolist() for rows in lists[:2]) if lists else ([], [])
         starts = lists.cu_num_generated_tokens if lists else None
+        indices = {name: index for index, name in enumerate(step.req_ids)}
         for output in (output for message in by_client.values() for output in message.outputs):
             if drawn := output.new_token_ids:
-                index = step.req_id_to_index[output.request_id]
+                index = indices[output.request_id]
                 start = index if starts is None else starts[index]
                 if ids[start : start + len(drawn)] != drawn:
                     raise RuntimeError("vLLM's log-probs are not those of the tokens that it drew")
@@ -45,7 +46,7 @@ class _HoldsLogprobs:
 
 class _StopsAtStrings:
     def _update_request_with_output(self, request: Any, drawn: list[int], *args: Any, **kwargs: Any) -> Any:
-        """This method is private in vLLM 0.26 and 0.32. Speculative decoding draws several tokens at once."""
+        """This method is private in vLLM 0.26 to 0.36. Speculative decoding draws several tokens at once."""
         update = super()._update_request_with_output  # type: ignore[misc]
         folder, *strings = request.sampling_params.extra_args[STOP_STRINGS]
         if not (completes := stop_strings_for(folder, tuple(strings))):

@@ -1,0 +1,37 @@
+"""The families in sizes that vLLM's kernels take, on a CPU and on a GPU."""
+
+from tests.families import FAMILIES, word_tokenizer
+
+_HEADS = {"head_dim": 64}
+_DELTA_NET = _HEADS | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_DELTA_NET["rope_parameters"] = {
+    "rope_type": "default",
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [3, 3, 2],
+    "mrope_interleaved": True,
+}
+_GEMMA4 = _HEADS | {"global_head_dim": 128}
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+SIZES = {
+    "qwen3_5": _DELTA_NET,
+    "qwen3_5_moe": _DELTA_NET,
+    "smolvlm": {"hidden_size": 128},
+    "gpt_oss": _HEADS,
+    "gemma4_e": _GEMMA4,
+    "gemma4": _GEMMA4,
+    "gemma4_moe": _GEMMA4,
+    "gemma3": _HEADS | {"query_pre_attn_scalar": 64},
+    "nemotron3_nano": _HEADS | {"mamba_head_dim": 64, "ssm_state_size": 32, "chunk_size": 32},
+    "glm4_moe_lite": _LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+    "deepseek_v3": _LATENT,
+    "moonlight": _LATENT,
+    "llama3_2": _HEADS,
+    "llama_modelopt_fp8": _HEADS,
+    "phi4_mini": {"hidden_size": 128, "partial_rotary_factor": 0.375},
+    "gpt2": {"n_head": 2},
+}
+
+
+def save_family(name, folder, **settings):
+    return FAMILIES[name](folder, word_tokenizer(), **SIZES[name] | settings)
