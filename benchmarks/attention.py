@@ -2,7 +2,8 @@
 
     python -m benchmarks.attention
 
-The trainer's way is variable-length flash attention. Flex attention is given the same spans as a block mask.
+The trainer's way is variable-length flash attention, timed with sinks too. Flex attention is given the same spans as a
+block mask.
 """
 
 import torch
@@ -32,8 +33,10 @@ def compare(prompt: int, response: int) -> None:
 
     mask = create_block_mask(visible, None, None, len(batch), len(batch))
     packed, flex = PackedAttention(batch.spans, torch.device("cuda")), torch.compile(flex_attention, dynamic=False)
+    sinks = torch.zeros(shape.num_attention_heads, device="cuda", requires_grad=True)
     ways = {
         "flash": lambda: packed(*inputs, Layer(shape.head_dim**-0.5)),
+        "sinks": lambda: packed(*inputs, Layer(shape.head_dim**-0.5, sinks=sinks)),
         "flex": lambda: flex(*inputs, block_mask=mask, enable_gqa=True).transpose(1, 2),
     }
     torch.testing.assert_close(ways["flash"](), ways["flex"](), atol=0.03, rtol=0.03)

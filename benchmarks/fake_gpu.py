@@ -143,7 +143,7 @@ def fake_world(ranks: int) -> Iterator[World]:
     stand_ins = [
         (causal_lm.CausalLM, "calibrate", _calibrated),
         (causal_lm, "CHUNK_LOGITS", {"cpu": causal_lm.CHUNK_LOGITS["cuda"]}),
-        (attention, "_flash_serves", lambda *_: True),
+        (attention.Flash, "serves", lambda *_: True),
         (layers, "build_dispatcher", _EvenDispatcher),
         (layers.kernels, "why_unavailable", lambda _: None),
         (layers, "_is_plain_swiglu", lambda _: True),

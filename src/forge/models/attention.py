@@ -9,11 +9,11 @@ looks across tokens. For it the ranks trade their tokens of all heads for all to
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from functools import cached_property, partial
+from itertools import accumulate, groupby, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,10 +23,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forge.errors import InputError
+from forge.models.attention_kernels import Blockwise, Flash, Tile, joined, run, tiles_of
 from forge.models.device import to_device
 from forge.models.packing import Span
 
 IMPLEMENTATION = "forge"
+_JOINED_PRODUCTS = 1 << 21  # Queries x queries x heads x dim that take a CPU about as long as a call's overhead.
+_JOINED_KEYS = 256  # A joined tile's mask is kept, so it must not grow with the prefix.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Layer:
     softcap: float | None = None
     sinks: Tensor | None = None
     """[heads] logits that take part in the softmax and add no value."""
+    blocks: Tensor | None = None
+    """[tokens] of the whole micro-batch: -1 for text, and a number for each image, which is a run within one span.
+
+    A token also sees the later ones of its image. The window limits only how far back it sees, in an image too.
+    """
 
     @property
     def plain(self) -> bool:
@@ -77,79 +85,143 @@ def visible_keys(query_positions: Tensor, keys: int, window: int | None) -> Tens
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
+def attend_sequence(
+    query: Tensor, key: Tensor, value: Tensor, layer: Layer, extra_visible: Tensor | None = None
+) -> Tensor:
+    """Attention over one sequence of text: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out.
+
+    The queries are the last of the ordinary keys. With `extra_visible`, bool [queries, extra], the last `extra` keys
+    are further ones, which each query sees as it says.
+    """
+    query, key, value = map(_by_token, (query, key, value))
+    visible = query.new_empty(len(query), 0, dtype=torch.bool) if extra_visible is None else extra_visible
+    keys, extra = torch.arange(len(key), device=key.device).tensor_split([len(key) - visible.shape[1]])
+
+    def tiles(query: Tensor) -> Iterator[Tile]:
+        stop = 0
+        for own, bias in tiles_of(query, keys, len(query), layer.window):
+            start, stop = stop, stop + len(bias)
+            yield Tile(torch.cat([own, extra]), torch.cat([bias, visible[start:stop].to(bias.dtype).log()], dim=1))
+
+    return run(Blockwise(tiles, layer.scale, layer.softcap), query, key, value, layer.sinks)[None]
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """To [tokens, heads, dim]. The backward pass of indexing would fill a tensor with zeros first."""
+    tensor = tensor.squeeze(0).transpose(0, 1)
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()  # The fused kernels assume it.
+
+
+class _Run(NamedTuple):
+    """Consecutive queries of a span that are all text, or all of one image."""
+
+    tokens: range
+    keys: Tensor
+    """The places of its sequence, up to its own last token."""
+    causal: bool
+
+    def shared_tile(self, rows: int) -> int | None:
+        """The number of the tile of about `rows` queries that it shares with its neighbours, if it is short."""
+        short = len(self.tokens) <= rows // 2 and len(self.keys) <= _JOINED_KEYS
+        return self.tokens.start // rows if short else None
+
+
 class PackedAttention:
     """Each span's keys are gathered behind its prefix's, which makes it an ordinary causal sequence."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._device = device
-        self._queries = [len(span.tokens) for span in spans]
-        self._keys = [len(span.prefix) + len(span.tokens) for span in spans]
-        self.sources = to_device(np.concatenate([span.places for span in spans]), torch.long, device)
-        """The token that each gathered key is a copy of."""
+        self._spans, self._device = spans, device
+        self._gathered: dict[int | None, _GatheredKeys] = {}
+        self._runs: dict[Tensor | None, list[_Run]] = {}
+        self._joined: dict[tuple[Tensor | None, int | None], list[_Run | Tile]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        # To [tokens, heads, dim]. The backward pass of indexing would fill a tensor with zeros first.
-        query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-        key, value = (_Gather.apply(tensor, self) for tensor in (key, value))
-        kernel = self._flash if _flash_serves(query, value, layer) else self._span_by_span
-        return kernel(query, key, value, layer)[None]
-
-    def _span_by_span(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        outputs = []
-        for q, k, v in zip(query.split(self._queries), key.split(self._keys), value.split(self._keys), strict=True):
-            visible = visible_keys(torch.arange(len(k) - len(q), len(k), device=self._device), len(k), layer.window)
-            q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-            outputs.append(attend(q, k, v, visible, layer)[0].transpose(0, 1))
-        return torch.cat(outputs)
+        query, key, value = map(_by_token, (query, key, value))
+        if not Flash.serves(query, value, layer.softcap):
+            runs = self._short_runs_joined(query, layer) if query.is_cpu else self._runs_of(layer.blocks)
+            return _blockwise(query, key, value, layer, runs)[None]
+        output = self._flash(query, key, value, layer)
+        if layer.blocks is not None and (images := [one for one in self._runs_of(layer.blocks) if not one.causal]):
+            rows = to_device(np.concatenate([image.tokens for image in images]), torch.long, self._device)
+            output = output.index_copy(0, rows, _blockwise(query.index_select(0, rows), key, value, layer, images))
+        return output[None]
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        width = value.shape[-1]
-        if width < query.shape[-1]:
-            value = F.pad(value, (0, query.shape[-1] - width))
-        window = {} if layer.window is None else {"window_size_left": layer.window - 1, "window_size_right": 0}
-        # torch's public `varlen_attn` has another signature in 2.11 and in 2.13; this is what both call.
-        # Its causal mask is aligned to the last key, which is what a span behind a prefix needs.
-        sizes = (*self._boundaries, max(self._queries), max(self._keys))
-        output = torch.ops.aten._flash_attention_forward(
-            query, key, value, *sizes, 0.0, True, False, scale=layer.scale, **window
-        )[0]
-        return output[..., :width]
+        keys = self._keys(layer.window)
+        kernel = Flash(keys.boundaries, max(keys.queries), max(keys.lengths), layer.scale, layer.window)
+        return run(kernel, query, _Gather.apply(key, keys), _Gather.apply(value, keys), layer.sinks)
+
+    def _keys(self, window: int | None) -> "_GatheredKeys":
+        if window not in self._gathered:
+            self._gathered[window] = _GatheredKeys(self._spans, window, self._device)
+        return self._gathered[window]
+
+    def _runs_of(self, blocks: Tensor | None) -> list[_Run]:
+        """The spans, cut where an image begins or ends. Reading `blocks` waits for the device, so it is done once."""
+        if blocks not in self._runs:
+            keys, runs = self._keys(None), []
+            numbers = [-1] * sum(keys.queries) if blocks is None else blocks.tolist()
+            for span, places in zip(self._spans, keys.sources.split(keys.lengths), strict=True):
+                stop = span.tokens.start
+                for number, tokens in groupby(numbers[stop : span.tokens.stop]):
+                    start, stop = stop, stop + len(list(tokens))
+                    runs.append(_Run(range(start, stop), places[: len(places) - span.tokens.stop + stop], number < 0))
+            self._runs[blocks] = runs
+        return self._runs[blocks]
+
+    def _short_runs_joined(self, query: Tensor, layer: Layer) -> list[_Run | Tile]:
+        """A call costs more than a short run's arithmetic, so neighbours share a tile, which later layers use too."""
+        if (kind := (layer.blocks, layer.window)) not in self._joined:
+            pieces = self._joined[kind] = []
+            rows = math.isqrt(_JOINED_PRODUCTS // query[0].numel())
+            for place, runs in groupby(self._runs_of(layer.blocks), lambda one: one.shared_tile(rows)):
+                pieces += runs if place is None else [joined(list(_tiles(runs, layer.window, query)))]
+        return self._joined[kind]
+
+
+def _tiles(runs: Iterable[_Run | Tile], window: int | None, query: Tensor) -> Iterator[Tile]:
+    for one in runs:
+        yield from [one] if isinstance(one, Tile) else tiles_of(query, one.keys, len(one.tokens), window, one.causal)
+
+
+def _blockwise(query: Tensor, key: Tensor, value: Tensor, layer: Layer, runs: Sequence[_Run | Tile]) -> Tensor:
+    kernel = Blockwise(partial(_tiles, runs, layer.window), layer.scale, layer.softcap)
+    return run(kernel, query, key, value, layer.sinks)
+
+
+class _GatheredKeys:
+    """The keys of every span in turn, each behind as much of its prefix as `window` lets it see."""
+
+    def __init__(self, spans: Sequence[Span], window: int | None, device: torch.device) -> None:
+        places = [span.places[-(len(span.tokens) + window - 1) if window else 0 :] for span in spans]
+        self.queries, self.lengths = [len(span.tokens) for span in spans], [len(own) for own in places]
+        self.sources = to_device(np.concatenate(places), torch.long, device)
+        """The token that each gathered key is a copy of."""
 
     @cached_property
-    def _boundaries(self) -> Tensor:
-        both = [[0, *accumulate(lengths)] for lengths in (self._queries, self._keys)]
-        return to_device(both, torch.int32, self._device)
+    def boundaries(self) -> Tensor:
+        both = [[0, *accumulate(lengths)] for lengths in (self.queries, self.lengths)]
+        return to_device(both, torch.int32, self.sources.device)
 
     @cached_property
     def copies(self) -> tuple[Tensor, Tensor]:
         """The gathered keys in the order of their tokens, and where each token's begin among them."""
         tokens, places = self.sources.sort(stable=True)
-        return places, torch.searchsorted(tokens, torch.arange(sum(self._queries), device=self._device))
+        return places, torch.searchsorted(tokens, torch.arange(sum(self.queries), device=tokens.device))
 
 
 class _Gather(torch.autograd.Function):
     """On a GPU, `index_select` would add a prompt's gradients slowly, in any order, and round after each."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, packed: PackedAttention) -> Tensor:
-        ctx.packed, ctx.shape = packed, rows.shape
-        return rows.index_select(0, packed.sources)
+    def forward(ctx: Any, rows: Tensor, keys: _GatheredKeys) -> Tensor:
+        ctx.keys, ctx.shape = keys, rows.shape
+        return rows.index_select(0, keys.sources)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        places, starts = ctx.packed.copies
+        places, starts = ctx.keys.copies
         return F.embedding_bag(places, gradient.flatten(1), starts, mode="sum").view(ctx.shape), None
-
-
-def _flash_serves(query: Tensor, value: Tensor, layer: Layer) -> bool:
-    return (
-        query.is_cuda
-        and query.dtype == torch.bfloat16
-        and layer.plain
-        and query.shape[-1] % 8 == 0
-        and value.shape[-1] <= query.shape[-1] <= 256
-        and torch.cuda.get_device_capability() >= (8, 0)
-    )
 
 
 class _Window:
