@@ -75,7 +75,7 @@ ARCHITECTURES = {
     "rwkv": {},
 }
 MOE = ("qwen3_moe", "granitemoe", "mixtral", "gpt_oss", "deepseek_v3", "deepseek_v4")
-UNPACKABLE = ("deepseek_v4", "bloom", "mamba", "rwkv")
+UNPACKABLE = ("bloom", "rwkv")
 
 
 def tokenizer():

@@ -166,7 +166,7 @@ def peak_while_loading(world, folders, deep):
 
 @pytest.mark.actors
 def test_no_rank_holds_the_whole_model_as_it_loads_and_impossible_splits_are_refused(model_folder):
-    refused = [model_folder("mamba"), model_folder("qwen3", num_attention_heads=1, num_key_value_heads=1)]
+    refused = [model_folder("rwkv"), model_folder("qwen3", num_attention_heads=1, num_key_value_heads=1)]
     deep = model_folder("qwen3", num_hidden_layers=12)
     whole = sum(parameter.nbytes for parameter in plain.load(deep).parameters())
     for peaks in on_ranks(2, peak_while_loading, refused, deep):

@@ -122,13 +122,13 @@ LOSSES = [
     ("gspo", "loss.type=gspo"),
     ("gspo", f"loss.type={OWN}:sequence_level", *GSPO),
 ]
-# An architecture, the reference's loss, and Forge's settings. Mamba and Bloom cannot be packed.
+# An architecture, the reference's loss, and Forge's settings. RWKV and Bloom cannot be packed.
 CASES = {
     1: [
         *((name, "dapo") for name in ("llama", "mistral", "gemma2", "gpt_oss", "gpt2")),
         ("mistral", "dapo", budget(17)),
         *(("qwen3", *loss, budget(tokens)) for loss in LOSSES for tokens in (1, 8192)),
-        ("mamba", *LOSSES[1]),
+        *((name, *LOSSES[1]) for name in ("mamba", "rwkv")),
     ],
     2: [
         ("gemma2", "dapo", "trainer.parallelism.cp=2"),

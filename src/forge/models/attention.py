@@ -2,27 +2,21 @@
 
 A forward pass is given an `Attention` object, which every layer calls. That is how one model serves
 packed training and cached decoding with no model code here.
-
-With context parallelism each rank of a group runs the model on its own run of a micro-batch's tokens. Only attention
-looks across tokens. For it the ranks trade their tokens of all heads for all tokens of their own heads
-(DeepSpeed-Ulysses), so spans, shared prompts and windows work as on one rank, and every rank has equal work.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from forge.errors import InputError
 from forge.models.attention_kernels import Blockwise, Flash, Tile, joined, run, tiles_of
 from forge.models.device import to_device
 from forge.models.packing import Span
@@ -224,11 +218,22 @@ class _Gather(torch.autograd.Function):
         return F.embedding_bag(places, gradient.flatten(1), starts, mode="sum").view(ctx.shape), None
 
 
-class _Window:
+class MaskRequest:
     """Stands in for the mask. The model builds one for each kind of layer and hands it to the right ones."""
 
-    def __init__(self, local_size: int | None = None, **_: Any) -> None:
-        self.size = local_size
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
+        self.window: int | None = arguments.get("local_size")
+
+    def __getitem__(self, _: Any) -> "MaskRequest":
+        """Gemma 4 takes the rows of the tokens that it wants logits for, which are all of them."""
+        return self
+
+    def build(self, implementation: str, rows: int, queries: range, keys: int, first_key: int) -> Any:
+        """The mask itself, as that implementation of attention takes it, for sequences without padding."""
+        sizes = {"q_length": len(queries), "q_offset": queries.start, "kv_length": keys, "kv_offset": first_key}
+        whole = {"batch_size": rows, "attention_mask": None, "allow_is_causal_skip": False}
+        return AttentionMaskInterface()[implementation](**self._arguments | sizes | whole)
 
 
 @torch.compiler.disable  # Its spans differ in every pass.
@@ -251,80 +256,11 @@ def _dispatch(
         "position_ids",
         "cache_position",
     }
-    if extra or not isinstance(attention_mask, _Window):
+    if extra or not isinstance(attention_mask, MaskRequest):
         raise NotImplementedError(f"its attention needs {', '.join(extra) or 'a mask of its own'}")
-    layer = Layer(scaling or query.shape[-1] ** -0.5, attention_mask.size, softcap, s_aux)
+    layer = Layer(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, s_aux)
     return forge_attention(query, key, value, layer).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
-AttentionMaskInterface.register(IMPLEMENTATION, _Window)
-
-
-class TokenSplit:
-    """This rank's share of `length` tokens, which are padded at their end to a multiple of the group's size."""
-
-    def __init__(self, length: int, group: dist.ProcessGroup) -> None:
-        self._length = length
-        self._group = group
-        each = math.ceil(length / group.size())
-        self.own = range(group.rank() * each, (group.rank() + 1) * each)
-        self.rows = [min(index, length - 1) for index in self.own]
-        """Which token each of this rank's inputs is. Padding repeats the last, and nothing attends to it."""
-
-    def attention(self, attend: Attention) -> Attention:
-        """Turn `attend`, which takes all the tokens, into attention that takes this rank's."""
-
-        def attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            heads, rank, ranks = query.shape[1], self._group.rank(), self._group.size()
-            if heads < ranks:
-                raise InputError(f"trainer.parallelism.cp={ranks} must be at most the model's {heads} attention heads")
-            edges = [heads * index // ranks for index in range(ranks + 1)]
-            counts = [end - start for start, end in pairwise(edges)]
-            # Where a rank's heads end within those that share a key, that key is repeated.
-            sharing = heads // key.shape[1]
-            together = math.gcd(sharing, *edges)
-            if together < sharing:
-                key, value = (tensor.repeat_interleave(sharing // together, dim=1) for tensor in (key, value))
-            key, value = (self._by_heads(tensor, [n // together for n in counts]) for tensor in (key, value))
-            if layer.sinks is not None:
-                layer = replace(layer, sinks=layer.sinks[edges[rank] : edges[rank + 1]])
-            return self._by_tokens(attend(self._by_heads(query, counts), key, value, layer), counts)
-
-        return attention
-
-    def _by_heads(self, tensor: Tensor, counts: Sequence[int]) -> Tensor:
-        """Trade [1, heads, own tokens, dim] for [1, own heads, tokens, dim]. `counts` are each rank's heads."""
-        own, ranks = counts[self._group.rank()], len(counts)
-        received = _AllToAll.apply(tensor[0], counts, [own] * ranks, self._group).unflatten(0, (ranks, own))
-        return received.transpose(0, 1).flatten(1, 2)[None, :, : self._length]
-
-    def _by_tokens(self, tensor: Tensor, counts: Sequence[int]) -> Tensor:
-        """Trade [1, tokens, own heads, dim] for [1, own tokens, heads, dim]."""
-        own, ranks = counts[self._group.rank()], len(counts)
-        padded = F.pad(tensor[0], (0, 0, 0, 0, 0, ranks * len(self.own) - self._length))
-        outgoing = padded.unflatten(0, (ranks, -1)).transpose(1, 2).flatten(0, 1)
-        return _AllToAll.apply(outgoing, [own] * ranks, counts, self._group).transpose(0, 1)[None]
-
-    def joined(self, values: Tensor, places: Tensor, length: int) -> Tensor:
-        """[length]: every rank's `values` at its `places`.
-
-        Only this rank's have a gradient, so if each rank differentiates the same loss, they sum to its gradient.
-        """
-        own = values.new_zeros(length).index_copy(0, places, values)
-        everyones = own.detach().clone()
-        dist.all_reduce(everyones, group=self._group)
-        return own + everyones.index_fill(0, places, 0)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = received, sent, group
-        output = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(output, rows.contiguous(), received, sent, group)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+AttentionMaskInterface.register(IMPLEMENTATION, MaskRequest)

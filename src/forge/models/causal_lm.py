@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from forge.errors import InputError
 from forge.models import attention
-from forge.models.attention import Attention, PackedAttention, TokenSplit
+from forge.models.attention import Attention, PackedAttention
+from forge.models.context_parallel import SplitMixing, TokenSplit
 from forge.models.device import ComputeCopies, to_device, use_onednn
+from forge.models.mixers import PROBE, Mixers, Mixing, PackedMixing, attending
 from forge.models.packing import MicroBatch
 from forge.models.towers import language_model_in
 from forge.models.truncation import UNTRUNCATED, Truncation
@@ -50,6 +52,8 @@ class CausalLM(nn.Module):
         """The ranks that split each micro-batch's tokens. They all give `forward` the same one."""
         self.packs = False
         """Whether a forward pass may hold more than one sequence."""
+        self.mixers = Mixers(self._language_model)
+        self._own_attention = self._language_model.config._attn_implementation
         self.sequences_a_pass = 1
         """Where it does not pack: a micro-batch is filled up to so many, for all ranks to have equal collectives."""
         self.compute_copies: ComputeCopies | None = None
@@ -87,7 +91,8 @@ class CausalLM(nn.Module):
             self._tensor([row[i] for i in split.rows]) for row in (microbatch.input_ids, microbatch.positions)
         )
         attend = split.attention(PackedAttention(microbatch.spans, self.device))
-        hidden = self.hidden(ids[None], position_ids=positions[None], forge_attention=attend)[0]
+        mixing = SplitMixing(PackedMixing(microbatch.spans, self.device), split)
+        hidden = self.hidden(ids[None], mixing, position_ids=positions[None], forge_attention=attend)[0]
         own = self._tensor(places)
         logprobs, entropy = score(hidden.index_select(0, predictors), targets[own])
         return split.joined(logprobs, own, len(targets)), split.joined(entropy, own, len(targets))
@@ -106,12 +111,17 @@ class CausalLM(nn.Module):
         logprobs, entropy = zip(*chunks, strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
 
-    def predictors(self, microbatch: MicroBatch, attend: Attention | None = None) -> Tensor:
+    def predictors(
+        self, microbatch: MicroBatch, attend: Attention | None = None, mixing: Mixing | None = None
+    ) -> Tensor:
         """[targets, hidden]: the states from which the head predicts each target."""
         ids, places = self._tensor(microbatch.input_ids)[None], self._tensor(microbatch.predictors)
         if self.packs:
             attend = attend or PackedAttention(microbatch.spans, self.device)
-            hidden = self.hidden(ids, position_ids=self._tensor(microbatch.positions)[None], forge_attention=attend)
+            mixing = mixing or PackedMixing(microbatch.spans, self.device)
+            hidden = self.hidden(
+                ids, mixing, position_ids=self._tensor(microbatch.positions)[None], forge_attention=attend
+            )
         elif not any(len(span.prefix) for span in microbatch.spans):
             sequences = [ids[:, span.tokens.start : span.tokens.stop] for span in microbatch.spans]
             sequences += [ids[:, :1]] * (self.sequences_a_pass - len(sequences))
@@ -120,9 +130,9 @@ class CausalLM(nn.Module):
             raise ValueError("this model takes one sequence a forward pass")
         return hidden[0].index_select(0, places)
 
-    def hidden(self, input_ids: Tensor, **arguments: Any) -> Tensor:
+    def hidden(self, input_ids: Tensor, mixing: Mixing | None = None, **arguments: Any) -> Tensor:
         """[batch, tokens, hidden]: the head's input. The model's own pass is left no tokens to project."""
-        captured = []
+        captured, self.mixers.mixing = [], mixing
 
         def capture(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             captured.append(inputs[0])
@@ -160,15 +170,18 @@ class CausalLM(nn.Module):
         """Learn from the model itself what follows its head, and whether sequences up to `max_tokens` pack."""
         self.transform = self._measure_transform()
         self._require_causality()
-        if reason := _known_obstacle(self.model, max_tokens) or self._failed_trial():
+        if reason := self._known_obstacle(max_tokens) or self._failed_trial():
             notice(f"{self._name} cannot be packed ({reason}), so it runs one sequence a forward pass")
-        else:
-            self._language_model.set_attn_implementation(attention.IMPLEMENTATION)
-            self.packs = True
+        self.set_packing(not reason)
+
+    def set_packing(self, packs: bool) -> None:
+        """A model that has stopped packing cannot start again."""
+        self.packs = packs
+        self._language_model.config._attn_implementation = attention.IMPLEMENTATION if packs else self._own_attention
+        self.mixers.keep(packs)
 
     @property
     def _language_model(self) -> Any:
-        """Towers keep their own attention."""
         return language_model_in(self.model.base_model) or self.model
 
     @property
@@ -211,9 +224,14 @@ class CausalLM(nn.Module):
             together.add(prompt, responses)
         try:
             with self._attending(attention.IMPLEMENTATION, packs=True):
+                self.forward(PROBE)
                 difference = self.forward(together)[0] - torch.cat(alone)
-        except (NotImplementedError, TypeError, AttributeError) as refusal:
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except NotImplementedError as refusal:
             return str(refusal)
+        except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
+            return f"packed tokens make it raise {error!r:.100}"
         return None if self.within_rounding(difference) else "packing changes its log-probs"
 
     def within_rounding(self, difference: Tensor) -> bool:
@@ -223,28 +241,21 @@ class CausalLM(nn.Module):
 
     @contextmanager
     def _attending(self, implementation: str, packs: bool) -> Iterator[None]:
-        own = self._language_model.config._attn_implementation
-        self._language_model.set_attn_implementation(implementation)
         self.packs = packs
         try:
-            yield
+            with attending(self._language_model.config, implementation):
+                yield
         finally:
-            self._language_model.set_attn_implementation(own)
             self.packs = False
 
-
-def _known_obstacle(model: Any, max_tokens: int) -> str | None:
-    """What a short trial could miss: mixing outside attention, and effects that need a long sequence."""
-    config = model.config.get_text_config()
-    if not model._supports_attention_backend:
-        return "it does not use transformers' attention interface"
-    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {', '.join(sorted(kinds))} layers"
-    if getattr(model, "_is_stateful", False) or any(isinstance(part, nn.Conv1d) for part in model.modules()):
-        return "it carries state from token to token"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "its attention depends on a token's place in the forward pass"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("short_factor") != rope.get("long_factor") and max_tokens > rope["original_max_position_embeddings"]:
-        return "its rotary embedding depends on the longest sequence of a pass"
-    return None
+    def _known_obstacle(self, max_tokens: int) -> str | None:
+        """What a short trial could miss."""
+        if not self.mixers.finds_all:
+            return "it carries state from token to token outside transformers' cache"
+        rope = getattr(self._language_model.config, "rope_parameters", None) or {}
+        if (
+            rope.get("short_factor") != rope.get("long_factor")
+            and max_tokens > rope["original_max_position_embeddings"]
+        ):
+            return "its rotary embedding depends on the longest sequence of a pass"
+        return None

@@ -220,5 +220,6 @@ def _checkpointed(lm: CausalLM, index: int, forward: Any, offloaded: bool, *args
     """The first blocks are recomputed, as the later ones' activations are freed by the time that they are."""
     if index >= lm.recomputed_blocks:
         return forward(*args, **kwargs)
+    again = lm.mixers.in_this_pass(partial(forward, **kwargs))
     with torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda) if offloaded else nullcontext():
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(again, *args, use_reentrant=False, preserve_rng_state=False)

@@ -108,7 +108,7 @@ def test_a_few_sizes_of_graph_serve_every_count():
     assert all(count <= size < 1.5 * count for count, size in enumerate(sizes, 1)) and len(set(sizes)) == 16
 
 
-@pytest.mark.parametrize("architecture", tiny.UNPACKABLE)
+@pytest.mark.parametrize("architecture", [*tiny.UNPACKABLE, "deepseek_v4", "mamba"])
 def test_a_model_with_its_own_cache_stops_each_sample_apart(model_folder, architecture):
     request = Request((1, 8, 9), 8, 20, temperature=1.5, stop_ids=frozenset(range(10, 16)))
     # In bfloat16 a near tie can send a token to another expert.

@@ -19,6 +19,7 @@ from transformers import GenerationConfig
 from forge.errors import InputError
 from forge.generation.embedded.kv_cache import Entry, KVCache
 from forge.generation.embedded.sampling import Generation, extend, note_experts, note_prompt_experts
+from forge.generation.embedded.states import DecodeMixing, States
 from forge.generation.engine import Request
 from forge.models.causal_lm import CausalLM
 from forge.models.device import to_device
@@ -101,6 +102,29 @@ class Decoder(Protocol):
     def step(self, waiting: deque[Sequence[Generation]], version: int, routed: Routed | None = None) -> None: ...
 
 
+def decoder_for(lm: CausalLM, max_rows: int, max_cached_tokens: int | None) -> Decoder:
+    if lm.packs and lm.mixers.any_alone:
+        try:
+            matches = _matches_the_trainer(BatchingDecoder(lm, max_rows), lm)
+        except (TypeError, AttributeError, LookupError, ValueError):  # A model may need a class of cache of its own.
+            matches = False
+        if not matches:
+            notice(f"{type(lm.model).__name__} needs its own `generate`, so it is decoded one group at a time")
+            lm.set_packing(False)
+    return BatchingDecoder(lm, max_rows, max_cached_tokens) if lm.packs else GroupDecoder(lm)
+
+
+def _matches_the_trainer(decoder: Decoder, lm: CausalLM) -> bool:
+    """RWKV's cache, for one, mixes the rows of a batch in transformers 5.27."""
+    request = Request((5, 3, 8), samples=3, max_tokens=5)
+    group = [Generation(request, index) for index in range(request.samples)]
+    waiting = deque[Sequence[Generation]]([group])
+    while not group[0].finished:
+        decoder.step(waiting, version=0)
+    whole = torch.cat([lm(MicroBatch().add(request.prompt_ids, [s.token_ids]))[0] for s in group])
+    return lm.within_rounding(whole.cpu() - torch.tensor([s.logprobs for s in group]).flatten())
+
+
 class BatchingDecoder:
     """Continuous batching: groups join between steps with one prefill each, and finished samples leave.
 
@@ -111,7 +135,8 @@ class BatchingDecoder:
         self._lm = lm
         self._max_rows = max_rows
         self.cache = KVCache(lm.device, max_cached_tokens)
-        self._forward = partial(_forward, lm, self.cache)
+        self._states = States(self.cache)
+        self._forward = partial(_forward, lm, self.cache, self._states)
         self._graphs: StepGraphs | None = None
         self._graphed_moves = -1
         self._running: dict[Generation, Entry] = {}  # The oldest first.
@@ -123,7 +148,11 @@ class BatchingDecoder:
             self._preempt(waiting)
             self._decode(version, routed)
         for sample in [sample for sample in self._running if sample.finished]:
-            self.cache.release(self._running.pop(sample))
+            self._release(sample)
+
+    def _release(self, sample: Generation) -> None:
+        self.cache.release(entry := self._running.pop(sample))
+        self._states.release(entry)
 
     def _admit(self, waiting: deque[Sequence[Generation]]) -> list[Sequence[Generation]]:
         groups: list[Sequence[Generation]] = []
@@ -141,8 +170,7 @@ class BatchingDecoder:
 
     def _preempt(self, waiting: deque[Sequence[Generation]]) -> None:
         while len(self._running) > max(1, self.cache.room):
-            sample, entry = self._running.popitem()
-            self.cache.release(entry)
+            self._release(sample := next(reversed(self._running)))
             waiting.appendleft([sample])
             record_metric("policy/generate/count_preemptions", 1, Reduce.SUM)
 
@@ -151,9 +179,11 @@ class BatchingDecoder:
         owners = [index for index, group in enumerate(groups) for _ in group]
         longest = max(len(sample.request.prompt_ids) + sample.request.max_tokens for sample in samples)
         batch, prompts = _prompts_together([group[0].context for group in groups])
-        attention, entries = self.cache.prefill(batch.spans, [prompts[index] for index in owners], longest)
+        own_prompts = [prompts[index] for index in owners]
+        attention, entries = self.cache.prefill(batch.spans, own_prompts, longest)
+        mixing = self._states.prefill(batch.spans, own_prompts, entries)
         self._running.update(zip(samples, entries, strict=True))
-        logits = self._lm.logits(self._lm.predictors(batch, attention))
+        logits = self._lm.logits(self._lm.predictors(batch, attention, mixing))
         if routed:
             experts = routed()
             for group, prompt in zip(groups, prompts, strict=True):
@@ -169,8 +199,9 @@ class BatchingDecoder:
         self.cache.extend(entries)
         ids, rows = [sample.token_ids[-1] for sample in samples], [entry.row for entry in entries]
         inputs = to_device([ids, rows, places, [entry.slots[-1] for entry in entries]], torch.long, self._lm.device)
-        # A record of experts is taken by hooks, which a graph does not call.
-        step = self._forward if routed or self._lm.device.type != "cuda" else self._graphed()
+        # A graph calls no hooks, which record experts, and cannot follow a cache of transformers'.
+        is_static = self._lm.device.type == "cuda" and not routed and not self._lm.mixers.any_alone
+        step = self._graphed() if is_static else self._forward
         hidden = step(inputs, 1 if self.cache.reads_in_place else max(places) + 1)
         if routed:
             note_experts(samples, routed())
@@ -188,11 +219,11 @@ def _headroom(samples: Iterable[Generation]) -> int:
     return sum(min(_HEADROOM, sample.request.max_tokens - len(sample.token_ids)) for sample in samples)
 
 
-def _forward(lm: CausalLM, cache: KVCache, inputs: Tensor, longest: int) -> Tensor:
+def _forward(lm: CausalLM, cache: KVCache, states: States, inputs: Tensor, longest: int) -> Tensor:
     """No method, as graphs that held their decoder would keep its cache alive once it has been dropped."""
     ids, rows, positions, slots = inputs
-    attention = cache.decode(rows, positions, slots, longest)
-    return lm.hidden(ids[:, None], position_ids=positions[:, None], forge_attention=attention)[:, 0]
+    attention, mixing = cache.decode(rows, positions, slots, longest), DecodeMixing(states, rows, positions)
+    return lm.hidden(ids[:, None], mixing, position_ids=positions[:, None], forge_attention=attention)[:, 0]
 
 
 def _prompts_together(prompts: list[tuple[int, ...]]) -> tuple[MicroBatch, list[Span]]:
@@ -212,20 +243,12 @@ class GroupDecoder:
         self._lm = lm
         # The model's own settings could add a repetition penalty or the like.
         lm.model.generation_config = GenerationConfig(do_sample=False, use_cache=True)
-        if self._matches_the_trainer():
+        if _matches_the_trainer(self, lm):
             return
         name, lm.model.generation_config.use_cache = type(lm.model).__name__, False
-        if not self._matches_the_trainer():
+        if not _matches_the_trainer(self, lm):
             raise InputError(f"{name} gives other log-probs in `generate` than in a forward pass")
         notice(f"{name}'s own cache changes its log-probs, so it is decoded without one")
-
-    def _matches_the_trainer(self) -> bool:
-        """RWKV's cache, for one, mixes the rows of a batch in transformers 5.27."""
-        request = Request((5, 3, 8), samples=3, max_tokens=5)
-        group = [Generation(request, index) for index in range(request.samples)]
-        self.step(deque([group]), version=0)
-        whole = torch.cat([self._lm(MicroBatch().add(request.prompt_ids, [s.token_ids]))[0] for s in group])
-        return self._lm.within_rounding(whole.cpu() - torch.tensor([s.logprobs for s in group]).flatten())
 
     def step(self, waiting: deque[Sequence[Generation]], version: int, routed: Routed | None = None) -> None:
         group = waiting.popleft()

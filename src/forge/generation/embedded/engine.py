@@ -11,7 +11,7 @@ import torch
 
 from forge.config.model import ModelSpec
 from forge.errors import BrokenReplica
-from forge.generation.embedded.decoders import BatchingDecoder, Decoder, GroupDecoder
+from forge.generation.embedded.decoders import Decoder, decoder_for
 from forge.generation.embedded.sampling import Generation
 from forge.generation.engine import Request, require_recording, require_weights, stop_strings_for
 from forge.models.causal_lm import CausalLM
@@ -94,7 +94,7 @@ class TorchEngine:
 
     def _step(self, waiting: deque[Sequence[Generation]]) -> None:
         if self._decoder is None:
-            self._decoder = BatchingDecoder(self.lm, *self._limits) if self.lm.packs else GroupDecoder(self.lm)
+            self._decoder = decoder_for(self.lm, *self._limits)
         with recording(self._recorded) as routed:
             self._decoder.step(waiting, require_weights(self._version), routed)
 
