@@ -21,6 +21,11 @@ from forge.models.loading import blocks_of, weights_of
 from forge.moe.layers import holds_experts
 from forge.moe.replay import ROUTER_NAMES
 
+# An indexer only picks keys, so it gets no gradient. Mamba reads the weight of `dt_proj`, and never calls the layer.
+_INERT = {"indexer", "dt_proj"}
+# peft 0.22 refuses an adapter on the `out_proj` of these, as their fused kernels would pass it over.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
 
 def peft_config(model: nn.Module, config: LoraConfig) -> Any:
     """peft's config for the linear layers of a model that has no adapters yet."""
@@ -41,13 +46,18 @@ def peft_config(model: nn.Module, config: LoraConfig) -> Any:
     )
 
 
-def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The linear layers within the blocks, but for routers. A subclass may do anything with its weight."""
+def _linear_layers(model: Any) -> dict[str, nn.Module]:
+    """The linear layers within the language model's blocks on which an adapter learns, and acts as it does merged.
+
+    A subclass may do anything with its weight, as DeepSeek-V4's grouped layers do.
+    """
     beside_experts = (module for module in model.modules() if any(map(holds_experts, module.children())))
     routers = (getattr(module, name) for module in beside_experts for name in ROUTER_NAMES if hasattr(module, name))
     eligible = {part for block in blocks_of(model) for part in block.modules() if type(part) in (nn.Linear, Conv1D)}
     eligible -= {part for router in routers for part in router.modules()}
-    return {name: module for name, module in model.named_modules() if module in eligible}
+    left_out = _INERT | ({"out_proj"} if model.config.model_type in _MAMBAS else set())
+    named = model.named_modules()
+    return {name: module for name, module in named if module in eligible and left_out.isdisjoint(name.split("."))}
 
 
 def add_adapters(model: Any, config: LoraConfig, dtype: torch.dtype) -> None:
