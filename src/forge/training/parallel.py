@@ -99,6 +99,9 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     stored = "float32" if trained and not config.lora.rank else spec.dtype
     model = empty_model(replace(spec, dtype=stored), torch.device("meta")).requires_grad_(trained)
     freeze_untrained_towers(model, spec)
+    for parameter in model.parameters():
+        if not parameter.requires_grad:  # It needs no master weights.
+            parameter.data = parameter.data.to(dtype)
     if trained and config.lora.rank:
         lora.add_adapters(model, config.lora, torch.float32)
     splitting = mesh.splitting_tokens.size() if mesh.splitting_tokens else 1
