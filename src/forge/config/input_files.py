@@ -119,10 +119,11 @@ class ModelFiles:
     """Each file's digest, by folder and name."""
 
     @classmethod
-    def of(cls, model_folder: str, tokenizer_folder: str, with_template: bool) -> "ModelFiles":
+    def of(cls, model_folder: str, tokenizer_folder: str, with_template: bool, with_code: bool = False) -> "ModelFiles":
         """Take the files' digests. Without `with_template` the run has a chat template of its own."""
         patterns: dict[str, tuple[str, ...]] = {model_folder: _CONFIG}
         patterns[tokenizer_folder] = patterns.get(tokenizer_folder, ()) + _TOKENIZER + _TEMPLATES * with_template
+        patterns = {folder: names + ("*.py",) * with_code for folder, names in patterns.items()}
         return cls(patterns, {folder: _digests(folder, names) for folder, names in patterns.items()})
 
     @property

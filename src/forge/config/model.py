@@ -20,10 +20,12 @@ from forge.config.schema import Config, LoraConfig
 from forge.config.weight_files import refuse_unsupported_quantization
 from forge.errors import InputError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 _WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]
 _ADAPTER_CONFIG, _ADAPTER_FILES = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
 _TOKENIZER_FILES = ["tokenizer*", "vocab.*", "*.model", "*.tiktoken"]
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
+_OF_THE_WHOLE = ("architectures", "auto_map", "quantization_config", "id2label")
 _BLOCKS, _BLOCK_BYTES = 64, 4096
 
 # vLLM applies an adapter to every linear layer of these. In others it may pass one over without a word, as it does
@@ -49,6 +51,8 @@ class ModelSpec:
     vision: Literal["unused", "frozen", "trained"] = "unused"
     """The vision tower is trained if the data has images, frozen if only the user's code can bring some, and otherwise
     left out of every role."""
+    trust_remote_code: bool = False
+    """Whether the Python files of the model's and the tokenizer's folders may run."""
 
     @property
     def is_merged(self) -> bool:
@@ -62,14 +66,14 @@ class ModelSpec:
         return f"{folder}/bfloat16" if self.dtype == "bfloat16" and self.is_merged else folder
 
 
-def find_model(name: str, with_weights: bool) -> str:
+def find_model(name: str, with_weights: bool, trust_remote_code: bool = False) -> str:
     """The folder of a whole model, downloaded if `name` is on the Hugging Face hub.
 
     For a peft adapter it is the folder of the merged model, or without weights that of the base model.
     """
     if not is_adapter(name):
         return _find_whole("model", name, with_weights)
-    settings = _read_json(_fetch("model", name, _SMALL_FILES) / _ADAPTER_CONFIG)
+    settings = read_json(_fetch("model", name, _SMALL_FILES) / _ADAPTER_CONFIG)
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
         raise InputError(f"model={name} is an adapter for {settings['task_type']}, not for a causal language model")
     if settings.get("num_virtual_tokens"):
@@ -87,7 +91,7 @@ def find_model(name: str, with_weights: bool) -> str:
         base = _find_whole(key, settings[key], with_weights, settings.get("revision"))
     except InputError as error:
         raise InputError(f"model={name} is an adapter, and in its {_ADAPTER_CONFIG} {error}") from None
-    return _merged(name, adapter, base) if with_weights else base
+    return _merged(name, adapter, base, trust_remote_code) if with_weights else base
 
 
 def is_adapter(name: str) -> bool:
@@ -105,7 +109,7 @@ def _find_whole(key: str, name: str, with_weights: bool, revision: str | None = 
     return str(folder)
 
 
-def _merged(name: str, adapter: Path, base: str) -> str:
+def _merged(name: str, adapter: Path, base: str, trust_remote_code: bool) -> str:
     """Merge once, into a folder of the Hugging Face cache that is named for what went in, and is whole or missing."""
     from huggingface_hub import constants
 
@@ -124,6 +128,7 @@ def _merged(name: str, adapter: Path, base: str) -> str:
             try:
                 # The controller has no torch. The process keeps the lock, in case it outlives this one.
                 command = [sys.executable, "-m", "forge.training.merging", str(adapter), base, str(partial), digest]
+                command += ["--trust-remote-code"] * trust_remote_code
                 ended = subprocess.run(command, capture_output=True, text=True, pass_fds=[lock.fileno()])
                 if ended.returncode:
                     killed = "its process was killed, perhaps for lack of memory: it holds the model in float32"
@@ -140,7 +145,7 @@ def _merged(name: str, adapter: Path, base: str) -> str:
 
 def _merge_digest(adapter: Path, base: str) -> str:
     """The digest of all that decides a merged model. The adapter and its base may move."""
-    settings = _read_json(adapter / _ADAPTER_CONFIG) | {"base_model_name_or_path": weights_checksum(base)}
+    settings = read_json(adapter / _ADAPTER_CONFIG) | {"base_model_name_or_path": weights_checksum(base)}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     files = [
         *(adapter / file for file in _ADAPTER_FILES),
@@ -173,15 +178,41 @@ def find_tokenizer(name: str) -> str:
     raise InputError(f"{name} has no tokenizer; set tokenizer to a name or a folder that has one")
 
 
+def runs_tokenizer_code(folder: str, trust_remote_code: bool) -> bool:
+    """Whether the tokenizer is loaded with its own code. Without trust, only a tokenizer.json can stand in for that.
+
+    transformers would convert a tiktoken file with another model's pattern, and so give other ids.
+    """
+    path = Path(folder, "tokenizer_config.json")
+    classes = (read_json(path).get("auto_map") if path.is_file() else None) or ()
+    has_code = "AutoTokenizer" in classes if isinstance(classes, dict) else bool(classes)
+    if has_code and not trust_remote_code and not Path(folder, "tokenizer.json").is_file():
+        raise untrusted_code(f"the tokenizer in {folder}")
+    return has_code and trust_remote_code
+
+
+def untrusted_code(what: str) -> InputError:
+    return InputError(f"{what} needs code of its own; if you trust its Python files, run with trust_remote_code=true")
+
+
 def read_model_config(folder: str) -> dict[str, Any]:
     """The language model's part of `config.json`, without importing transformers."""
-    config = _read_json(Path(snapshot.model_folder(folder), "config.json"))
-    return config | (config.get("text_config") or {})
+    config = read_json(Path(snapshot.model_folder(folder), "config.json"))
+    text = next((config[key] for key in _TEXT_CONFIGS if isinstance(config.get(key), dict)), {})
+    # A section that lists every key has null for those that only the whole config sets, such as the stop ids.
+    own = {key: value for key, value in text.items() if value is not None or key not in config}
+    settings = config | own | {key: config[key] for key in _OF_THE_WHOLE if config.get(key)}
+    ends = [part.get("eos_token_id") for part in (config, text)]
+    if None not in ends and ends[0] != ends[1]:  # Gemma names the end of a turn only at the top.
+        settings["eos_token_id"] = sorted({one for ids in ends for one in (ids if isinstance(ids, list) else [ids])})
+    return settings
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
 

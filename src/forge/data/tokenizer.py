@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec
+from forge.config.model import ModelSpec, runs_tokenizer_code, untrusted_code
 from forge.config.schema import EnvironmentConfig
 from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
@@ -83,13 +83,17 @@ def hide_torch_from_transformers() -> None:
         importlib.util.find_spec = find_spec
 
 
-def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
-    from transformers import AutoTokenizer
+def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
 
-    folder = snapshot.model_folder(folder)
+    runs_code = runs_tokenizer_code(folder := snapshot.model_folder(folder), trust_remote_code)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        # Given no config, it would run the model's code too, to read config.json.
+        config = PreTrainedConfig() if runs_code else None
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=runs_code)
     except Exception as error:  # A damaged file can give any error, even a bare Exception.
+        if "trust_remote_code=True" in str(error):
+            raise untrusted_code(f"the tokenizer in {folder}") from None
         raise InputError(f"the tokenizer in {folder} cannot be loaded: {error!r}") from None
     if chat_template:
         tokenizer.chat_template = read_chat_template(chat_template)
@@ -98,7 +102,8 @@ def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
 
 def require_same_vocabulary(spec: ModelSpec, name: str) -> None:
     """Refuse the model `name`, of `spec.folder`, unless its tokenizer has each token of the run's under the same id."""
-    ours, theirs = (load_tokenizer(folder).get_vocab() for folder in (spec.tokenizer_folder, spec.folder))
+    folders = (spec.tokenizer_folder, spec.folder)
+    ours, theirs = (load_tokenizer(folder, None, spec.trust_remote_code).get_vocab() for folder in folders)
     if differing := sorted((index, token) for token, index in ours.items() if theirs.get(token) != index):
         index, token = differing[0]
         raise InputError(

@@ -9,19 +9,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, groupby
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, read_model_config, refuse_adapter
+from forge.config.model import ModelSpec, read_json, read_model_config, refuse_adapter, untrusted_code
 from forge.errors import InputError
 from forge.models.stored import stored_tensors
 from forge.models.towers import drop_unused_towers, language_model_in
@@ -30,6 +33,11 @@ from forge.observability import notice
 Receiver = Callable[[str, Tensor], object]
 """Gets each parameter and buffer with its name. Tied parameters may come under any of their names."""
 
+_MAPPINGS = (
+    transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+)
 _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
@@ -39,7 +47,7 @@ def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Rece
         _read(spec, config, dtype, receive)
         return
     with torch.device("meta"):
-        model = model_class(config)._from_config(config, dtype=torch.float32)
+        model = model_class(config, spec.trust_remote_code)._from_config(config, dtype=torch.float32)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(spec.random_seed)
         _draw("", model, model, receive)
@@ -70,7 +78,7 @@ def _read(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -
     refuse_adapter(folder := spec.weights_folder)
     tensors = stored_tensors(folder, dtype)
     with _handing_over(receive), _loading_used_parts(spec) as unused:
-        model, report = model_class(config).from_pretrained(
+        model, report = model_class(config, spec.trust_remote_code).from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
         )
     if mismatched := sorted(report["mismatched_keys"]):
@@ -200,27 +208,50 @@ def _handing_over(receive: Receiver) -> Iterator[None]:
 
 
 def load_hf_config(spec: ModelSpec) -> Any:
+    """The config of the plain, unquantized model. Only the language model's, if `architectures` names that alone."""
     folder = snapshot.model_folder(spec.folder)
+    if (is_remote := bool(remote_class(folder))) and not spec.trust_remote_code:
+        raise untrusted_code(f"the model in {folder}")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (ValueError, OSError, StrictDataclassError) as error:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
+        chosen = model_class(config, spec.trust_remote_code)
+    except (ValueError, OSError, ImportError, StrictDataclassError) as error:
         raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
-    if model_class(config) is None:
+    if chosen is None:
         raise InputError(f"the model in {folder} is a {config.model_type}, not a causal language model")
-    for part in (config, config.get_text_config()):  # The weights are dequantized as they are read.
+    text = config.get_text_config()
+    for part in (config, text):  # The weights are dequantized as they are read.
         vars(part).pop("quantization_config", None)
+    if chosen.config_class is type(text) is not type(config):
+        text.architectures, text.name_or_path, config = [chosen.__name__], config.name_or_path, text
     if spec.fixed_rope:
-        _fix_long_rope(config.get_text_config(), spec.max_tokens)
+        _fix_long_rope(text, spec.max_tokens)
     return config
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     """The class that the config's `architectures` names, if it writes text. A base model's gets a head."""
-    mappings = () if config.is_encoder_decoder else (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    return next(
-        (one for one in classes if one.__name__ in (config.architectures or ())), classes[-1] if classes else None
-    )
+    if config.is_encoder_decoder:
+        return None
+    if trust_remote_code and (reference := remote_class(config.name_or_path)):
+        return get_class_from_dynamic_module(reference, config.name_or_path)
+    whole = [mapping[type(config)] for mapping in _MAPPINGS if type(config) in mapping]
+    text_only = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config.get_text_config()), None)
+    named = [one for one in (*whole, text_only) if one and one.__name__ in (config.architectures or ())]
+    # Models that also speak, such as Qwen3-Omni, are several models behind one `generate`.
+    return next((one for one in named or whole if one.forward is not nn.Module.forward), None)
+
+
+def remote_class(folder: str) -> str | None:
+    """The model's class in the folder's own code, as `module.Class`, unless transformers has that class too."""
+    settings = read_json(Path(folder, "config.json"))
+    classes = settings.get("auto_map") or {}
+    if not (reference := classes.get("AutoModelForCausalLM") or classes.get("AutoModelForImageTextToText")):
+        return None
+    named = (settings.get("architectures") or [reference.rpartition(".")[2]])[0]
+    # transformers spells some in another way than their publishers, such as Phimoe and Mpt.
+    is_known = settings.get("model_type") in CONFIG_MAPPING and named.lower() in map(str.lower, dir(transformers))
+    return None if is_known else reference
 
 
 def _fix_long_rope(config: Any, max_tokens: int) -> None:
@@ -243,10 +274,10 @@ def load_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """The model without its weights, and without the towers that the run does not use."""
-    dtype = getattr(torch, spec.dtype)
+    config, dtype = load_hf_config(spec), getattr(torch, spec.dtype)
     # Buffers such as rotary frequencies are computed on the CPU, as they are for the trainer.
     with no_init_weights(), torch.device("meta" if device.type == "meta" else "cpu"):
-        model = model_class(config := load_hf_config(spec))._from_config(config, dtype=dtype)
+        model = model_class(config, spec.trust_remote_code)._from_config(config, dtype=dtype)
     model.tie_weights()
     drop_unused_towers(model, spec)
     return _prepared(model, dtype).to(device)

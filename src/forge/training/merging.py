@@ -21,10 +21,12 @@ _PROBE_TOKENS, _TOLERANCE = 32, 1e-3
 
 
 @torch.no_grad()
-def merge(adapter: str, base: str, folder: Path, digest: str) -> None:
+def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code: bool = False) -> None:
     """Write the merged model to `folder` in float32, and to its `bfloat16/` for runs that compute in that."""
     torch.manual_seed(0)
-    wrapped = _load(adapter, base)
+    wrapped = _load(
+        adapter, ModelSpec(base, base, fixed_rope=False, vision="trained", trust_remote_code=trust_remote_code)
+    )
     tokens = torch.randint(wrapped.get_input_embeddings().weight.shape[0], (1, _PROBE_TOKENS))
     expected = _logprobs(wrapped, tokens)
     model = _merge_untied(wrapped)
@@ -42,8 +44,8 @@ def merge(adapter: str, base: str, folder: Path, digest: str) -> None:
         sync(path)
 
 
-def _load(adapter: str, base: str) -> Any:
-    model = load_model(ModelSpec(base, base, fixed_rope=False), torch.float32)
+def _load(adapter: str, base: ModelSpec) -> Any:
+    model = load_model(base, torch.float32)
     # An adapter that was trained with added tokens holds the whole of its larger embedding.
     path = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     for name, tensor in peft.load_peft_weights(adapter, "cpu").items():
@@ -80,6 +82,6 @@ def _save(model: Any, base: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        merge(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4])
+        merge(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4], "--trust-remote-code" in sys.argv[5:])
     except Exception as error:  # peft refuses with errors of any type, and may list every tensor.
         sys.exit(" ".join(str(error).split())[:500] or repr(error))
