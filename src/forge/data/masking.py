@@ -11,8 +11,9 @@ earlier turns, as Qwen3's drops their reasoning, a new sequence starts. So every
 that it has at inference.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,14 @@ class _Text:
     """Where each starts and stops."""
 
 
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of the prefix that two lists share."""
+    size = min(len(first), len(second))
+    return next((index for index in range(size) if first[index] != second[index]), size)
+
+
 class Masker:
     def __init__(self, tokenizer: Any, max_tokens: int, variables: Mapping[str, Any] | None = None) -> None:
-        if not tokenizer.is_fast:
-            raise InputError("SFT needs a tokenizer that says where each token is in the text: one with tokenizer.json")
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
         self._variables = variables or {}
@@ -72,19 +77,37 @@ class Masker:
         return [None if any(len(example) > self._max_tokens for example in own or ()) else own for own in found]
 
     def _tokenised(self, parts: list[_Text]) -> list[Example]:
-        texts = [part.text for part in parts]
-        special = [needs_special_tokens(self._tokenizer, text) for text in texts]
+        special = [needs_special_tokens(self._tokenizer, part.text) for part in parts]
         if len(set(special)) > 1:
             return [example for part in parts for example in self._tokenised([part])]
-        encoded = self._tokenizer(texts, add_special_tokens=special[0], return_offsets_mapping=True, verbose=False)
+        mark = self._by_offsets if self._tokenizer.is_fast else self._by_prefixes
         examples = []
-        for part, ids, offsets in zip(parts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            starts, stops = np.array(offsets).T
-            mask = np.any([(stops > start) & (starts < stop) for start, stop in part.answers], axis=0)
+        for ids, mask in mark(parts, special[0]):
             mask[0] = False  # Nothing predicts it.
             length = np.flatnonzero(mask)[-1] + 1
             examples.append(Example(np.array(ids[:length], np.int32), mask[:length]))
         return examples
+
+    def _by_offsets(self, parts: list[_Text], special: bool) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Each text's ids, and which of them overlap an answer."""
+        texts = [part.text for part in parts]
+        encoded = self._tokenizer(texts, add_special_tokens=special, return_offsets_mapping=True, verbose=False)
+        for part, ids, offsets in zip(parts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            starts, stops = np.array(offsets).T
+            yield ids, np.any([(stops > start) & (starts < stop) for start, stop in part.answers], axis=0)
+
+    def _by_prefixes(self, parts: list[_Text], special: bool) -> Iterator[tuple[list[int], np.ndarray]]:
+        """A slow tokenizer has no offsets. The tokens before a place are those that the text up to there has too."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        for part in parts:
+            plain = encode(part.text)
+            ids = encode(part.text, add_special_tokens=True) if special else plain
+            first = next(index for index in range(len(ids)) if ids[index : index + len(plain)] == plain)
+            mask = np.zeros(len(ids), bool)
+            for answer in part.answers:
+                start, stop = (_shared(plain, encode(part.text[:place])) for place in answer)
+                mask[first + start : first + stop] = True
+            yield ids, mask
 
     def _chat(self, conversation: Conversation) -> list[_Text]:
         chat = self._as_chat(conversation)
