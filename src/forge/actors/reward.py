@@ -75,7 +75,7 @@ class RewardActor(ForgeActor):
         # Responses can be scored with no model, and then have no templated prompt.
         if self._config.model != REQUIRED and any(needs.prompt_text for needs in self._pool.needs):
             folder = self._tokenizer_folder or find_tokenizer(self._config.tokenizer or self._config.model)
-            self._tokenizer = _decoder(folder)
+            self._tokenizer = _decoder(folder, self._config.trust_remote_code)
 
     async def teardown(self) -> None:
         await self._pool.close()
@@ -112,7 +112,7 @@ class RewardActor(ForgeActor):
         return await self._grader.verdicts(problem, answers.responses, answers.model_outcomes)
 
 
-def _decoder(folder: str) -> Any:
+def _decoder(folder: str, trust_remote_code: bool) -> Any:
     """Where it can, without `transformers`, which would cost this process seconds and 300 MB."""
     file = Path(snapshot.model_folder(folder), "tokenizer.json")
-    return Tokenizer.from_file(str(file)) if file.is_file() else load_tokenizer(folder)
+    return Tokenizer.from_file(str(file)) if file.is_file() else load_tokenizer(folder, None, trust_remote_code)

@@ -107,7 +107,7 @@ def _export(source: disk.Checkpoint, output: Path, merge: bool, accept_changes: 
     stored = config.get("trainer", {}).get("lora", {})
     lora = LoraConfig(**stored | {"export": "merged" if merge else "adapter"})
     spec, template = _inputs(source.state, with_weights=merge and bool(lora.rank))
-    files = ModelFiles.of(spec.folder, spec.tokenizer_folder, with_template=not template)
+    files = ModelFiles.of(spec.folder, spec.tokenizer_folder, not template, spec.trust_remote_code)
     changes = InputDigests(model=files.digests).changes_since(InputDigests.parse(source.state.digests))
     if changes and not accept_changes:
         raise InputError(
@@ -140,7 +140,8 @@ def _inputs(state: disk.State, with_weights: bool) -> tuple[ModelSpec, str | Non
         return path if path and os.path.exists(path) else state.config[key]
 
     seed = state.config["seed"] if state.config.get("init") == "random" else None
+    trusted = state.config.get("trust_remote_code", False)
     # An adapter whose merged model is gone is merged again, since that has a config of its own.
-    model = find_model(found("model"), seed is None and (with_weights or is_adapter(found("model"))))
+    model = find_model(found("model"), seed is None and (with_weights or is_adapter(found("model"))), trusted)
     tokenizer = find_tokenizer(found("tokenizer") or state.config["model"])
-    return ModelSpec(model, tokenizer, random_seed=seed), found("chat_template")
+    return ModelSpec(model, tokenizer, random_seed=seed, trust_remote_code=trusted), found("chat_template")

@@ -595,6 +595,8 @@ class TrainingConfig:
     """Or `random`: seeded weights from the model's config alone, for benchmarks."""
     tokenizer: str | None = key(None, path=True)
     """A name or a folder. Default: the model's."""
+    trust_remote_code: bool = key(False, may_change=True)
+    """Run the Python files that come with a tokenizer, or with a model for which transformers has no class."""
     chat_template: str | None = key(None, path=True)
     """A Jinja file. Default: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = key(dict)

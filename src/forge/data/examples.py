@@ -147,7 +147,8 @@ def prepare_file(config: OfflineConfig, output: str, pack: int | None) -> str:
     if (path := expanded(output)).exists() and not is_ours(path):
         raise InputError(f"{output} exists, and is not prepared data; choose another name, or delete it")
     with _replacing(path) as file:
-        tokenizer = load_tokenizer(find_tokenizer(config.tokenizer or config.model), config.chat_template)
+        folder = find_tokenizer(config.tokenizer or config.model)
+        tokenizer = load_tokenizer(folder, config.chat_template, config.trust_remote_code)
         rows = load_rows(config.dataset, config, tokenizer, None)
         seed = config.seed if config.dataset.shuffle else None
         write_rows(file, rows.header, packs(rows, pack, seed) if pack else (rows[i] for i in range(len(rows))))

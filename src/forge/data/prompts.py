@@ -256,7 +256,7 @@ class _Measurer:
 
     def measure(self, context: int) -> Measured:
         config = self._config
-        tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template)
+        tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template, config.trust_remote_code)
         tools = describe_tools(tokenizer, config.environment, config.chat_template_kwargs, config.tool_parser)
         encode = prompt_encoder(config, tokenizer, tools)
         sets = (read_held_out(config, name, encode, context) for name in config.eval.names)

@@ -93,7 +93,7 @@ def stop_token_ids(model_folder: str, tokenizer_eos: int | None) -> frozenset[in
 
 
 def chat_format_of(config: Config, spec: ModelSpec) -> ChatFormat:
-    tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
+    tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template, spec.trust_remote_code)
     # The reward `thinking` must see its tags, though the tokenizer may count them as special.
     tags = [reward.options.get("tag") for reward in configured_rewards(config) if reward.fn == "thinking"]
     return ChatFormat(
@@ -136,5 +136,5 @@ _tokenizer_in = cache(load_tokenizer)
 
 
 @lru_cache(256)  # An agent may have new ones in every call.
-def stop_strings_for(tokenizer_folder: str, strings: tuple[str, ...]) -> StopStrings | None:
-    return StopStrings(_tokenizer_in(tokenizer_folder), strings) if strings else None
+def stop_strings_for(tokenizer_folder: str, trust_remote_code: bool, strings: tuple[str, ...]) -> StopStrings | None:
+    return StopStrings(_tokenizer_in(tokenizer_folder, None, trust_remote_code), strings) if strings else None

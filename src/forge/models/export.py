@@ -45,7 +45,7 @@ def save_model(weights: Weights, spec: ModelSpec, template: str | None, folder: 
             (folder / original.name).write_bytes(original.read_bytes())
         else:
             GenerationConfig.from_model_config(model.config).save_pretrained(folder)
-        (tokenizer := load_tokenizer(spec.tokenizer_folder, template)).save_pretrained(folder)
+        (tokenizer := load_tokenizer(spec.tokenizer_folder, template, spec.trust_remote_code)).save_pretrained(folder)
         _stop_at_end_of_turn(tokenizer, folder / "generation_config.json")
 
 
@@ -145,4 +145,4 @@ def save_adapter(
     with writing(folder) as folder:
         wrapped.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
-        load_tokenizer(spec.tokenizer_folder, template).save_pretrained(folder)
+        load_tokenizer(spec.tokenizer_folder, template, spec.trust_remote_code).save_pretrained(folder)

@@ -16,7 +16,7 @@ from forge.observability import notice, record_metric
 from forge.rewards.conversation import Messages, conversation
 from forge.rewards.functions import Problem, Response
 from forge.rewards.pool import Outcome
-from forge.rewards.reward_model import BATCH_TOKENS, RewardModelSpec
+from forge.rewards.reward_model import BATCH_TOKENS, RewardModelSpec, has_own_classifier
 
 
 class _Text(NamedTuple):
@@ -29,7 +29,7 @@ class RewardModel:
     def __init__(self, spec: RewardModelSpec, dtype: str = "float32") -> None:
         """It takes the first visible GPU, and computes in `dtype` there. On a CPU it computes in float32."""
         self.spec, self.device = spec, torch.device("cuda" if torch.cuda.device_count() else "cpu")
-        self._tokenizer = tokenizer = load_tokenizer(spec.folder)
+        self._tokenizer = tokenizer = load_tokenizer(spec.folder, None, spec.trust_remote_code)
         usual = "chat" if tokenizer.chat_template else "pair" if tokenizer.sep_token else "text"
         self._input = spec.options.input or usual
         if self._input == "chat" and not tokenizer.chat_template:
@@ -123,9 +123,10 @@ class RewardModel:
 
 def _load(spec: RewardModelSpec, dtype: str) -> Any:
     folder = snapshot.model_folder(spec.folder)
+    runs_code = spec.trust_remote_code and has_own_classifier(spec.folder)
     try:
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
+            folder, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=runs_code
         )
     except Exception as error:  # A damaged file can give any error.
         raise InputError(f"the reward {spec.name}: the model in {folder} cannot be loaded: {error}") from None

@@ -127,8 +127,8 @@ def size(nbytes: float) -> str:
 
 
 @cache
-def _shape_of(name: str) -> Shape:
-    return read_shape(find_model(name, with_weights=False))
+def _shape_of(name: str, trust_remote_code: bool) -> Shape:
+    return read_shape(find_model(name, with_weights=False), trust_remote_code)
 
 
 class Footprint:
@@ -138,13 +138,18 @@ class Footprint:
         """`max_tokens` is the longest sequence that the policy may get, which evaluation can make longer."""
         self._shape, self._assignment, self._max_tokens = shape, assignment, max_tokens
         self._frozen = {
-            role: _shape_of(one.model) if one.model else shape for role, one in config.frozen_models().items()
+            role: _shape_of(one.model, config.trust_remote_code) if one.model else shape
+            for role, one in config.frozen_models().items()
         }
         self._ranks = {role: config.roles()[role].ranks for role in ("trainer", *self._frozen)}
         self._reward_models = None
         if specs := model_rewards(config):
             compute = self._compute("reward_model")
-            self._reward_models = Role(reward_model_memory(specs, compute, max_tokens), ParallelDims(1), compute.on_gpu)
+            self._reward_models = Role(
+                reward_model_memory(specs, compute, max_tokens, config.trust_remote_code),
+                ParallelDims(1),
+                compute.on_gpu,
+            )
         self._sync = None
         if config.online and isinstance(assignment, Placement):
             self._sync = plan_sync(config.online, shape, self._compute("policy"), assignment.engine, assignment.channel)

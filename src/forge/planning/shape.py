@@ -43,7 +43,7 @@ def listed_parameters(settings: Settings) -> Sizes | None:
     return sizes if all(type(n) is int and n > 0 for size in sizes.values() for n in size) else None
 
 
-def built_parameters(folder: str) -> tuple[Sizes, Settings]:
+def built_parameters(folder: str, trust_remote_code: bool = False) -> tuple[Sizes, Settings]:
     """Any causal LM's parameters, built on the meta device; and its settings with transformers' defaults and names."""
     import torch
     from huggingface_hub.errors import StrictDataclassError
@@ -51,7 +51,7 @@ def built_parameters(folder: str) -> tuple[Sizes, Settings]:
     from forge.models.loading import empty_model
 
     try:
-        model = empty_model(ModelSpec(folder, folder), torch.device("meta"))
+        model = empty_model(ModelSpec(folder, folder, trust_remote_code=trust_remote_code), torch.device("meta"))
     except StrictDataclassError as error:
         raise InputError(f"the config.json in {folder} is not valid: {' '.join(str(error).split())}") from None
     config = model.config.get_text_config()
@@ -253,8 +253,8 @@ def listed_shape(folder: str) -> Shape | None:
     return Shape.of(sizes, settings, listed=True) if sizes else None
 
 
-def read_shape(folder: str) -> Shape:
-    return listed_shape(folder) or Shape.of(*built_parameters(folder), listed=False)
+def read_shape(folder: str, trust_remote_code: bool = False) -> Shape:
+    return listed_shape(folder) or Shape.of(*built_parameters(folder, trust_remote_code), listed=False)
 
 
 def _of_experts(name: str) -> bool:

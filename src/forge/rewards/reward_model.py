@@ -7,7 +7,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from forge.config.keys import Rule, key
-from forge.config.model import find_model, find_tokenizer, is_adapter, read_model_config
+from forge.config.model import (
+    find_model,
+    find_tokenizer,
+    is_adapter,
+    read_model_config,
+    runs_tokenizer_code,
+    untrusted_code,
+)
 from forge.config.schema import TrainingConfig
 from forge.errors import InputError, suggest
 from forge.rewards.functions import RewardSpec, configured_rewards
@@ -35,6 +42,7 @@ class RewardModelSpec:
     options: RewardModelOptions
     label: int | None
     """The index of the label whose probability is the score. None for a model with one output, which is the score."""
+    trust_remote_code: bool = False
 
 
 def model_rewards(config: TrainingConfig) -> list[RewardSpec]:
@@ -43,10 +51,10 @@ def model_rewards(config: TrainingConfig) -> list[RewardSpec]:
 
 
 def find_reward_models(config: TrainingConfig, with_weights: bool = True) -> list[RewardModelSpec]:
-    return [find_reward_model(spec, with_weights) for spec in model_rewards(config)]
+    return [find_reward_model(spec, with_weights, config.trust_remote_code) for spec in model_rewards(config)]
 
 
-def find_reward_model(spec: RewardSpec, with_weights: bool = True) -> RewardModelSpec:
+def find_reward_model(spec: RewardSpec, with_weights: bool = True, trust_remote_code: bool = False) -> RewardModelSpec:
     """Check a sequence classifier, and download it if it is on the Hugging Face hub."""
     options, name = read_options(RewardModelOptions, spec.options, spec.name), str(spec.model)
     try:
@@ -54,12 +62,21 @@ def find_reward_model(spec: RewardSpec, with_weights: bool = True) -> RewardMode
             raise InputError(f"{name} is a peft adapter: merge it into its base model, and name that folder")
         folder = find_model(name, with_weights=False)
         labels = _labels(name, read_model_config(folder))
+        if has_own_classifier(folder) and not trust_remote_code:
+            raise untrusted_code(name)
         if with_weights:
-            find_tokenizer(name)
+            runs_tokenizer_code(find_tokenizer(name), trust_remote_code)
             _check_head(name, find_model(name, with_weights=True), len(labels))
     except InputError as error:  # Advice after a semicolon is about the keys of the model that is trained.
         raise InputError(f"the reward {spec.name}: {str(error).partition('; set ')[0]}") from None
-    return RewardModelSpec(spec.name, folder, options, _label_index(spec.name, options.label, labels))
+    return RewardModelSpec(
+        spec.name, folder, options, _label_index(spec.name, options.label, labels), trust_remote_code
+    )
+
+
+def has_own_classifier(folder: str) -> bool:
+    """Whether the model's class is in the folder's own code."""
+    return "AutoModelForSequenceClassification" in (read_model_config(folder).get("auto_map") or ())
 
 
 def stored_sizes(folder: str) -> dict[str, tuple[int, ...]]:
@@ -79,8 +96,6 @@ def _labels(name: str, settings: dict[str, Any]) -> list[str]:
     classes = settings.get("architectures") or []
     if classes and not any(one.endswith("ForSequenceClassification") for one in classes):
         raise InputError(f"{name} is a {classes[0]}, not a sequence classifier, so its scores would be random")
-    if "AutoModelForSequenceClassification" in (settings.get("auto_map") or ()):
-        raise InputError(f"{name} needs code of its own, which Forge does not run; call it from a reward function")
     if "quantization_config" in settings:
         raise InputError(f"{name} is quantized; use its full-precision weights")
     # transformers leaves its default of two labels out of the file.

@@ -34,7 +34,7 @@ class Dataset:
 
     def __init__(self, config: Any, spec: ModelSpec) -> None:
         self._config, self._spec = config, spec
-        self._tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
+        self._tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template, spec.trust_remote_code)
         self._vocabulary = read_model_config(spec.folder).get("vocab_size")
 
     @classmethod

@@ -56,7 +56,7 @@ def find_remedies(
 def fit(config: SameConfig, folder: str, assignment: Assignment, max_tokens: int = 0) -> Tuning[SameConfig] | None:
     """The fastest settings that fit, or a refusal. There are none for a family that the plan does not know, on CPUs."""
     hardware = _hardware_of(assignment)
-    if not (shape := read_shape(folder) if hardware.gpu else listed_shape(folder)):
+    if not (shape := read_shape(folder, config.trust_remote_code) if hardware.gpu else listed_shape(folder)):
         return None
     tuner = Tuner(config, shape, assignment, max_tokens)
     least, tightest = tuner.least(), tuner.tightest()
@@ -83,7 +83,7 @@ def explain_out_of_memory(error: str, config: SameConfig, folder: str, assignmen
     if not (_OUT_OF_MEMORY.search(error) and hardware.gpu and hardware.gpu.memory):
         return ""
     try:
-        shape = read_shape(folder)
+        shape = read_shape(folder, config.trust_remote_code)
     except (InputError, OSError):  # The run's own error matters more.
         return ""
     tuner = Tuner(config, shape, assignment)

@@ -41,7 +41,8 @@ def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: Model
             files[named[template]] = Path(named[template]).read_bytes()
         trained = config.training_sources() * config.trains
         data = tuple(DataVersion.of(source.path, data_files(source), source.streaming) for source in trained)
-        small = ModelFiles.of(model.folder, model.tokenizer_folder, not template) if model else ModelFiles()
+        with_code = config.trust_remote_code
+        small = ModelFiles.of(model.folder, model.tokenizer_folder, not template, with_code) if model else ModelFiles()
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     return InputSnapshot(files, named, data, WorkingFolder.here(), small, opened)

@@ -41,7 +41,7 @@ def plan_report(
         raise InputError(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
-    shape = read_shape(find_model(config.model, with_weights=False))
+    shape = read_shape(find_model(config.model, with_weights=False), config.trust_remote_code)
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)

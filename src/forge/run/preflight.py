@@ -15,6 +15,7 @@ from forge.config.model import (
     find_model,
     find_tokenizer,
     read_model_config,
+    runs_tokenizer_code,
     sends_adapter,
 )
 from forge.config.paths import expanded
@@ -154,7 +155,8 @@ def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
 def _placed(plan: Plan, placement: Assignment) -> Plan:
     """The hosts settle the dtype and the engine, and the engine what a sync holds."""
     config, model = plan.asked, plan.model
-    model_type = read_model_config(model.folder).get("model_type", "")
+    settings = read_model_config(model.folder)
+    model_type = "multimodal" if "text_config" in settings else settings.get("model_type", "")
     engine = placement.engine.name if isinstance(placement, Placement) else ""
     only_adapter = config.online and sends_adapter(config, engine, model_type)
     model = replace(model, dtype=placement.dtype, synced_adapter=config.trainer.lora if only_adapter else None)
@@ -187,9 +189,9 @@ def _assumed_meshes(config: TrainingConfig) -> Meshes:
     return {name: [Host(f"{name}{index}", 1, gpus, True) for index in range(size)] for name, size in sizes.items()}
 
 
-def _find_weights(name: str, with_weights: bool) -> tuple[str, dict[str, Any]]:
+def _find_weights(name: str, with_weights: bool, trust_remote_code: bool) -> tuple[str, dict[str, Any]]:
     """A model's folder, and its config.json."""
-    settings = read_model_config(folder := find_model(name, with_weights))
+    settings = read_model_config(folder := find_model(name, with_weights, trust_remote_code))
     if with_weights:
         list_weights(folder, settings)
     return folder, settings
@@ -197,20 +199,22 @@ def _find_weights(name: str, with_weights: bool) -> tuple[str, dict[str, Any]]:
 
 def _find_other(name: str, model: ModelSpec) -> str:
     """The folder of a model that is to score the tokens of `model`."""
-    folder, settings = _find_weights(name, with_weights=True)
-    find_tokenizer(name)
+    folder, settings = _find_weights(name, with_weights=True, trust_remote_code=model.trust_remote_code)
+    runs_tokenizer_code(find_tokenizer(name), model.trust_remote_code)
     if (positions := context_length(settings)) and positions < model.max_tokens:
         raise InputError(f"sequences have up to {model.max_tokens} tokens, but {name} has {positions} positions")
     return folder
 
 
 def _find_model(config: TrainingConfig, dtype: str) -> tuple[ModelSpec, SettledLengths[Any]]:
-    folder, settings = _find_weights(config.model, with_weights=config.init == "pretrained")
+    folder, settings = _find_weights(config.model, config.init == "pretrained", config.trust_remote_code)
     if config.trains:
         check_layout(config, settings)
     tokenizer = find_tokenizer(config.tokenizer or config.model)
+    runs_tokenizer_code(tokenizer, config.trust_remote_code)
     lengths, seed = settle_lengths(config, settings, tokenizer), config.seed if config.init == "random" else None
     spec = ModelSpec(folder, tokenizer, dtype, lengths.max_tokens, seed, fixed_rope=bool(config.online))
+    spec = replace(spec, trust_remote_code=config.trust_remote_code)
     if spec.is_merged and config.trainer.lora.rank and config.trainer.lora.export == "adapter":
         notice(f"the run exports merged weights, as its new adapter fits only on top of the adapter {config.model}")
     return spec, lengths

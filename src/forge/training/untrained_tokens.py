@@ -25,7 +25,7 @@ def require_learnable_tokens(model: Any, world: World, spec: ModelSpec, groups: 
     targets, head = set().union(*world.gather(own)), model.get_output_embeddings().weight
     untrained: list[str] = []
     for _, rows in gathered(model, world, {name: t for name, t in weights_of(model).items() if t is head}):
-        added = load_tokenizer(spec.tokenizer_folder).added_tokens_decoder
+        added = load_tokenizer(spec.tokenizer_folder, None, spec.trust_remote_code).added_tokens_decoder
         untrained = [added[token].content for token in sorted(targets & added.keys()) if _has_twin(rows, token)]
     if untrained := world.gather(untrained)[0]:
         raise InputError(

@@ -58,7 +58,7 @@ class TorchEngine:
         require_weights(self._version)
         require_recording(request, bool(self._recorded))
         future = asyncio.get_running_loop().create_future()
-        stop_strings = stop_strings_for(self._spec.tokenizer_folder, request.stop_strings)
+        stop_strings = stop_strings_for(self._spec.tokenizer_folder, self._spec.trust_remote_code, request.stop_strings)
         self._open[future] = [Generation(request, index, stop_strings) for index in range(request.samples)]
         self._arrived.append(self._open[future])
         if self._loop is None or self._loop.done():

@@ -110,7 +110,9 @@ class VllmEngine:
             top_k=request.top_k,
             ignore_eos=True,
             stop_token_ids=sorted(request.stop_ids),
-            extra_args={STOP_STRINGS: [self._spec.tokenizer_folder, *request.stop_strings]},
+            extra_args={
+                STOP_STRINGS: [self._spec.tokenizer_folder, self._spec.trust_remote_code, *request.stop_strings]
+            },
             logprobs=0,
             # With text or a message for every token, this process would be slower than the GPU.
             detokenize=False,

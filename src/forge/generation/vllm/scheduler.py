@@ -16,7 +16,7 @@ from vllm.v1.request import RequestStatus
 from forge.generation.engine import stop_strings_for
 
 STOP_STRINGS = "forge_stop_strings"
-"""The key in a request's `extra_args` that holds the tokenizer's folder, then the strings."""
+"""The key in a request's `extra_args` that holds the tokenizer's folder, `trust_remote_code`, then the strings."""
 _EXTENDED = "forge_extends_scheduler"
 
 
@@ -47,8 +47,8 @@ class _StopsAtStrings:
     def _update_request_with_output(self, request: Any, drawn: list[int], *args: Any, **kwargs: Any) -> Any:
         """This method is private in vLLM 0.26 and 0.32. Speculative decoding draws several tokens at once."""
         update = super()._update_request_with_output  # type: ignore[misc]
-        folder, *strings = request.sampling_params.extra_args[STOP_STRINGS]
-        if not (completes := stop_strings_for(folder, tuple(strings))):
+        folder, trust_remote_code, *strings = request.sampling_params.extra_args[STOP_STRINGS]
+        if not (completes := stop_strings_for(folder, trust_remote_code, tuple(strings))):
             return update(request, drawn, *args, **kwargs)
         earlier = request.output_token_ids[-completes.window :]
         ends = (count for count in range(1, len(drawn) + 1) if completes(earlier + drawn[:count]))
