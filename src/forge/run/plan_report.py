@@ -13,6 +13,7 @@ from forge.config.keys import AUTO
 from forge.config.model import find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
+from forge.config.weight_files import unsupported_quantization
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
@@ -40,7 +41,7 @@ def plan_report(
         raise InputError(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
-    shape = read_shape(find_model(config.model, with_weights=False))
+    shape = read_shape(find_model(config.model, with_weights=False), config.trust_remote_code)
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
@@ -135,7 +136,7 @@ def _notes(config: TrainingConfig, shape: Shape, assignment: Assignment, hardwar
         f"A run counts its rows to turn epochs into steps; this plan is for steps={config.steps}.": config.epochs,
         "This is a plan for this machine, which has no GPU; give --gpu to plan for one.": not hardware.gpu,
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
-            "quantization_config" in shape.settings
+            unsupported_quantization(shape.settings)
         ),
         f"The activations and cache of a {shape.settings.get('model_type')} are taken to be like a Llama's.": (
             not shape.listed
