@@ -125,8 +125,7 @@ def _swiglu(projected: Tensor, weights: Tensor) -> Tensor:
 
 
 def _calibrated(lm: causal_lm.CausalLM, *_: Any) -> None:
-    lm.model.set_attn_implementation(attention.IMPLEMENTATION)
-    lm.packs = True
+    lm.set_packing(True)
 
 
 @contextmanager

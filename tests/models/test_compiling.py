@@ -53,7 +53,7 @@ def uncompiled_and_without_a_compiler(world, unpackable, folder):
 
 
 def test_what_cannot_be_compiled_is_said_plainly(model_folder):
-    (actual,) = on_ranks(1, uncompiled_and_without_a_compiler, folder := model_folder("mamba"), model_folder())
+    (actual,) = on_ranks(1, uncompiled_and_without_a_compiler, folder := model_folder("rwkv"), model_folder())
     plain.assert_same_tensors(actual, expected_gradients(folder, tiny.groups()))
 
 

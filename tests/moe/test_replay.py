@@ -176,7 +176,10 @@ def test_a_prefix_is_shared_only_as_far_as_its_experts_agree(folder_of):
     assert [len(pack(own, 8192)[0]) for own in (tiny.tree(), groups)] == [22, 22 - 1 + 5 + 3]
 
 
-def test_a_model_that_cannot_be_packed_is_not_replayed_on_several_samples_at_once(folder_of):
+def test_a_model_that_cannot_be_packed_is_not_replayed_on_several_samples_at_once(folder_of, monkeypatch):
+    monkeypatch.setattr(
+        "forge.models.causal_lm.CausalLM._known_obstacle", lambda *_: "every tiny model of experts packs"
+    )
     with pytest.raises(InputError, match=r"router_replay=true, but .* cannot be packed"):
         gradients(ALONE, folder_of("deepseek_v4"), routed_tree(), REPLAY, "loss.type=gspo")
 

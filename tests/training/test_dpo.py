@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_packed_trains_on_ranks_with_unequal_work(model_f
     # Three pairs for two ranks, and then one.
     cases = [
         (model_folder("mamba"), model_folder("bloom"), groups[:3], ("trainer.activation_checkpointing=true",)),
-        (model_folder("bloom"), model_folder("mamba"), groups[2:3], ("trainer.defer_fsdp_grad_sync=true",)),
+        (model_folder("bloom"), model_folder("rwkv"), groups[2:3], ("trainer.defer_fsdp_grad_sync=true",)),
         (model_folder("deepseek_v4"), model_folder("mixtral"), groups[:3], ("trainer.parallelism.ep=2",)),
     ]
     for (policy, reference, own, _), (gradients, row) in zip(cases, on(2, cases), strict=True):

@@ -53,7 +53,7 @@ def every_case(world, cases):
 @pytest.mark.actors
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.large)])
 def test_gradients_equal_a_padded_reference_on_several_ranks(model_folder, ranks):
-    folders = [model_folder(name) for name in ("llama", "gemma2", "qwen3_moe", "mamba")]
+    folders = [model_folder(name) for name in ("llama", "gemma2", "qwen3_moe", "mamba", "rwkv")]
     cases = [(folder, tiny.groups(), layout) for folder in folders for layout in layouts()]
     # One rank with no tokens at all; then one long sequence against five short ones.
     cases.append((folders[0], [tiny.group(5, [3])], ()))

@@ -229,10 +229,10 @@ class MaskRequest:
         """Gemma 4 takes the rows of the tokens that it wants logits for, which are all of them."""
         return self
 
-    def build(self, implementation: str, rows: int, queries: range, keys: int, first_key: int) -> Any:
-        """The mask itself, as that implementation of attention takes it, for sequences without padding."""
+    def build(self, implementation: str, queries: range, keys: int, first_key: int) -> Tensor:
+        """The mask itself, as that implementation of attention takes it, for one sequence without padding."""
         sizes = {"q_length": len(queries), "q_offset": queries.start, "kv_length": keys, "kv_offset": first_key}
-        whole = {"batch_size": rows, "attention_mask": None, "allow_is_causal_skip": False}
+        whole = {"batch_size": 1, "attention_mask": None, "allow_is_causal_skip": False}
         return AttentionMaskInterface()[implementation](**self._arguments | sizes | whole)
 
 

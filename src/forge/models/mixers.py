@@ -95,7 +95,7 @@ class MixerCall:
         def mask(given: Any) -> Any:
             if isinstance(given, MaskRequest):
                 keys = (length, 0) if cache is None else cache.get_mask_sizes(length, mixer.index)
-                return given.build(mixer.implementation, rows, range(start, start + length), *keys)
+                return given.build(mixer.implementation, range(start, start + length), *keys).expand(rows, -1, -1, -1)
             if given is not None and given.dtype == torch.long:  # DeepSeek-V4 counts its tokens (transformers 5.27).
                 return torch.arange(start + length + 1, device=device).expand(rows, -1)
             return None  # Nothing is padded.
@@ -196,8 +196,13 @@ class _Mixer:
         _intercept(sys.modules[type(self.module).__module__])
         arguments.pop("forge_attention", None)
         output = mixing.each_sequence(MixerCall(self, arguments))
-        if output.requires_grad:  # A short sequence may leave weights unused, and all ranks must reduce the same ones.
-            output = output + sum(one.flatten()[:0].sum() for one in self.module.parameters() if one.requires_grad)
+        if output.requires_grad:
+            # A short sequence may leave weights unused, and all ranks must reduce the same ones. No rank has a gradient
+            # for an indexer, which only picks keys.
+            trained = (
+                one for name, one in self.module.named_parameters() if one.requires_grad and "indexer" not in name
+            )
+            output = output + sum(one.flatten()[:0].sum().to(output.dtype) for one in trained)
         return output if self.further_outputs is None else (output, *[None] * self.further_outputs)
 
     def _in_place(self, mixing: Mixing, arguments: Mapping[str, Any]) -> Any:
