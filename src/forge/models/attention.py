@@ -23,12 +23,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forge.errors import InputError
-from forge.models.attention_kernels import Blockwise, Flash, Tile, joined, run, tiles_of
+from forge.models.attention_kernels import Blockwise, Flash, Tile, bias_of, joined, run, tiles_of
 from forge.models.device import to_device
 from forge.models.packing import Span
 
 IMPLEMENTATION = "forge"
-_JOINED_PRODUCTS = 1 << 21  # Queries x queries x heads x dim that take a CPU about as long as a call's overhead.
+_JOINED_PRODUCTS = 1 << 20  # Queries x queries x heads x dim that take a CPU about as long as a call's overhead.
 _JOINED_KEYS = 256  # A joined tile's mask is kept, so it must not grow with the prefix.
 
 
@@ -101,7 +101,7 @@ def attend_sequence(
         stop = 0
         for own, bias in tiles_of(query, keys, len(query), layer.window):
             start, stop = stop, stop + len(bias)
-            yield Tile(torch.cat([own, extra]), torch.cat([bias, visible[start:stop].to(bias.dtype).log()], dim=1))
+            yield Tile(torch.cat([own, extra]), torch.cat([bias, bias_of(visible[start:stop])], dim=1))
 
     return run(Blockwise(tiles, layer.scale, layer.softcap), query, key, value, layer.sinks)[None]
 
@@ -175,7 +175,8 @@ class PackedAttention:
             pieces = self._joined[kind] = []
             rows = math.isqrt(_JOINED_PRODUCTS // query[0].numel())
             for place, runs in groupby(self._runs_of(layer.blocks), lambda one: one.shared_tile(rows)):
-                pieces += runs if place is None else [joined(list(_tiles(runs, layer.window, query)))]
+                own = list(runs)
+                pieces += own if place is None else [joined(list(_tiles(own, layer.window, query)))]
         return self._joined[kind]
 
 

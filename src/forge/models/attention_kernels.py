@@ -6,6 +6,7 @@ A sink only adds to that sum, so no kernel has to know of sinks.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -109,20 +110,20 @@ class Tile(NamedTuple):
     keys: Tensor
     """The index of each key, none twice."""
     bias: Tensor
-    """[queries, keys]: 0 where the query sees the key, and -inf elsewhere."""
+    """float32 [queries, keys]: 0 where the query sees the key, and -inf elsewhere."""
 
 
 def tiles_of(query: Tensor, keys: Tensor, queries: int, window: int | None, causal: bool = True) -> Iterator[Tile]:
-    """The tiles of a sequence whose last `queries` keys are its queries. `query` gives the heads and the dtype."""
+    """The tiles of a sequence whose last `queries` keys are its queries. `query` gives the heads and the device."""
     length = len(keys)
     reach = min(window or length, length)
     rows = min(queries, _MOST_ROWS, max(_LEAST_ROWS, _TILE_SCORES[query.device.type] // (query.shape[1] * reach)))
     # Each tile's bias is a view of this one, in which the first query's own key is column `behind`.
     behind = min(reach - 1, length - rows)
-    shape = rows, behind + (rows if causal else queries)
-    bias = query.new_full(shape, -torch.inf).triu_(behind + 1) if causal else query.new_zeros(shape)
+    filled = partial(torch.full, (rows, behind + (rows if causal else queries)), device=query.device)
+    bias = filled(-torch.inf).triu_(behind + 1) if causal else filled(0.0)
     if reach < length:
-        bias += query.new_full(shape, -torch.inf).tril_(behind - reach)
+        bias += filled(-torch.inf).tril_(behind - reach)
     start = length - queries
     # The short tile comes first, so that the largest grows in proportion to the keys.
     for stop in reversed(range(length, start, -rows)):
@@ -131,11 +132,15 @@ def tiles_of(query: Tensor, keys: Tensor, queries: int, window: int | None, caus
         start = stop
 
 
+def bias_of(visible: Tensor) -> Tensor:
+    return torch.where(visible, 0.0, -torch.inf)
+
+
 def joined(tiles: Sequence[Tile]) -> Tile:
     """One tile for the queries of several."""
     keys, columns = torch.cat([tile.keys for tile in tiles]).unique(return_inverse=True)
-    apart = torch.block_diag(*(tile.bias == 0 for tile in tiles)).to(tiles[0].bias.dtype)
-    return Tile(keys, apart.new_zeros(len(apart), len(keys)).index_add_(1, columns, apart).log_())
+    apart = torch.block_diag(*(tile.bias == 0 for tile in tiles)).float()
+    return Tile(keys, bias_of(apart.new_zeros(len(apart), len(keys)).index_add_(1, columns, apart) > 0))
 
 
 @dataclass(frozen=True)
@@ -164,8 +169,8 @@ class Blockwise:
         for rows, tile in self._placed(query):
             tensors = query[rows], key.index_select(0, tile.keys), value.index_select(0, tile.keys), output[rows]
             of_query[rows], keys, values = differentiate(gradient[rows], *tensors, logsumexp[:, rows], tile.bias)
-            of_key.index_add_(0, tile.keys, keys.float())
-            of_value.index_add_(0, tile.keys, values.float())
+            of_key.index_add_(0, tile.keys, keys)
+            of_value.index_add_(0, tile.keys, values)
         return of_query, of_key, of_value
 
     def _placed(self, query: Tensor) -> Iterator[tuple[slice, Tile]]:
@@ -220,7 +225,8 @@ class Blockwise:
 
 
 def _batched(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+    """In float32, as torch's CPU kernel would add up a key's gradients in bfloat16."""
+    return tensor.float().transpose(0, 1)[None]
 
 
 def _unbatched(tensor: Tensor) -> Tensor:
