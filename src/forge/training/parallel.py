@@ -99,6 +99,9 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     stored = "float32" if trained and not config.lora.rank else spec.dtype
     model = empty_model(replace(spec, dtype=stored), torch.device("meta")).requires_grad_(trained)
     freeze_untrained_towers(model, spec)
+    for parameter in model.parameters():
+        if not parameter.requires_grad:  # It needs no master weights.
+            parameter.data = parameter.data.to(dtype)
     if trained and config.lora.rank:
         lora.add_adapters(model, config.lora, torch.float32)
     splitting = mesh.splitting_tokens.size() if mesh.splitting_tokens else 1
@@ -220,5 +223,6 @@ def _checkpointed(lm: CausalLM, index: int, forward: Any, offloaded: bool, *args
     """The first blocks are recomputed, as the later ones' activations are freed by the time that they are."""
     if index >= lm.recomputed_blocks:
         return forward(*args, **kwargs)
+    again = lm.mixers.in_this_pass(partial(forward, **kwargs))
     with torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda) if offloaded else nullcontext():
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(again, *args, use_reentrant=False, preserve_rng_state=False)
