@@ -83,6 +83,20 @@ def test_every_layer_computes_a_shared_prompt_once(tmp_path, name):
     assert set(tokens) == {40 + 4 * 3}
 
 
+@pytest.mark.parametrize("name", ["deepseek_v4", "llama4_text"])
+def test_a_layer_that_runs_alone_takes_a_long_sequence_in_pieces(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(mixers, "_QUERIES_AT_ONCE", 37)
+    lm, reference = models(name, tmp_path)
+    (microbatch,) = pack(GROUPS[-1:], 8192)
+    expected = torch.cat([plain.sample_logprobs(reference, member.sample) for member in microbatch.members])
+    torch.testing.assert_close(actual := lm(microbatch)[0], expected, atol=1e-4, rtol=0)
+    (actual.sum() + expected.sum()).backward()
+    ours, theirs = (
+        {key: one.grad for key, one in model.named_parameters() if one.grad is not None} for model in (lm.model, reference)
+    )
+    plain.assert_same_tensors(ours, theirs)
+
+
 def test_a_model_whose_weights_are_recomputed_after_another_pass_keeps_its_own_spans(tmp_path):
     lm, _ = models("qwen3_5", tmp_path)
     lm(MicroBatch().add([7, 8], [[9]]))

@@ -79,27 +79,6 @@ def visible_keys(query_positions: Tensor, keys: int, window: int | None) -> Tens
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
-def attend_sequence(
-    query: Tensor, key: Tensor, value: Tensor, layer: Layer, extra_visible: Tensor | None = None
-) -> Tensor:
-    """Attention over one sequence of text: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out.
-
-    The queries are the last of the ordinary keys. With `extra_visible`, bool [queries, extra], the last `extra` keys
-    are further ones, which each query sees as it says.
-    """
-    query, key, value = map(_by_token, (query, key, value))
-    visible = query.new_empty(len(query), 0, dtype=torch.bool) if extra_visible is None else extra_visible
-    keys, extra = torch.arange(len(key), device=key.device).tensor_split([len(key) - visible.shape[1]])
-
-    def tiles(query: Tensor) -> Iterator[Tile]:
-        stop = 0
-        for own, bias in tiles_of(query, keys, len(query), layer.window):
-            start, stop = stop, stop + len(bias)
-            yield Tile(torch.cat([own, extra]), torch.cat([bias, bias_of(visible[start:stop])], dim=1))
-
-    return run(Blockwise(tiles, layer.scale, layer.softcap), query, key, value, layer.sinks)[None]
-
-
 def _by_token(tensor: Tensor) -> Tensor:
     """To [tokens, heads, dim]. The backward pass of indexing would fill a tensor with zeros first."""
     tensor = tensor.squeeze(0).transpose(0, 1)

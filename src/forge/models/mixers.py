@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache
 from transformers.activations import ACT2FN
 
 from forge.models.attention import Layer, MaskRequest
@@ -86,7 +87,14 @@ class MixerCall:
         return replace(self, arguments={k: v if k == "attention_mask" else _map(each, v) for k, v in given})
 
     def on_tokens(self, places: Tensor) -> Tensor:
-        return self.mapped(lambda tensor: tensor.index_select(1, places)).run()
+        def run(own: Tensor, *state: Any) -> Tensor:
+            return self.mapped(lambda tensor: tensor.index_select(1, own)).run(*state)
+
+        if not self.mixer.compresses or len(places) <= _QUERIES_AT_ONCE:
+            return run(places)
+        # Its indexer would score every token against every entry at once. Its cache, unlike most, keeps gradients.
+        cache, starts = DynamicCache(config=self.mixer.config), range(0, len(places), _QUERIES_AT_ONCE)
+        return torch.cat([run(places[start : start + _QUERIES_AT_ONCE], cache, start) for start in starts], 1)
 
     def run(self, cache: Any = None, start: int = 0) -> Tensor:
         """Each row is a sequence, or what follows its `start` tokens in `cache`."""
@@ -176,6 +184,7 @@ class _Mixer:
         unknown = kind.endswith("_attention") and kind not in _KNOWN_ATTENTION
         # Llama 4 scales a query by its place in the pass.
         self.is_alone: bool | None = True if unknown or getattr(config, "attn_temperature_tuning", False) else None
+        self.compresses = "compressed" in kind
         self.is_recurrent = bool(_convolutions(module))
         if self.is_recurrent:
             _intercept(sys.modules[type(module).__module__])
