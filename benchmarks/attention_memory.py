@@ -19,12 +19,16 @@ from forge.models.packing import MicroBatch
 
 _SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
 _HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+_DELTA = {f"linear_{key}": 4 for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+_STATE = {"ssm_state_size": 8, "n_groups": 2}
 CASES = {
     "plain": ("llama", {}),
     "window": ("mistral", {"sliding_window": 128}),
     "sinks": ("gpt_oss", {"sliding_window": 128, "num_local_experts": 2, "num_experts_per_tok": 2}),
     "soft cap": ("gemma2", {"sliding_window": 128}),
     "wide heads": ("llama", {"head_dim": 512}),
+    "delta net": ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"], "num_experts": 0, **_DELTA}),
+    "Mamba-2": ("nemotron_h", {"hybrid_override_pattern": "M*", "mamba_num_heads": 8, "mamba_head_dim": 8, **_STATE}),
 }
 
 

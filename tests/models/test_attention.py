@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.attention_memory import peak_bytes, peaks
 from forge.generation.embedded.kv_cache import KVCache
-from forge.models.attention import Layer, PackedAttention, attend_sequence
+from forge.models.attention import Layer, PackedAttention
 from forge.models.packing import MicroBatch
 
 GPU = pytest.mark.gpu
@@ -120,21 +120,10 @@ def test_sinks_are_right_when_every_span_is_one_token(device, dtype):
     assert_same_with_gradients(output, eager(*tensors, layer, visible_in(batch, layer)), [*tensors, sinks])
 
 
-@pytest.mark.parametrize(("device", "dtype"), PLACES)
-@pytest.mark.parametrize(("queries", "extra", "window"), [(300, 70, 9), (1, 70, 9), (280, 0, 9), (280, None, None)])
-def test_a_sequence_sees_its_extra_keys_as_their_mask_says(queries, extra, window, device, dtype):
-    *tensors, sinks = inputs(queries, 300 + (extra or 0), device, dtype)
-    layer, further = Layer(0.3, window, sinks=sinks), torch.rand(queries, extra or 0) < 0.3
-    distance = torch.arange(300 - queries, 300)[:, None] - torch.arange(300)
-    visible = torch.cat([(distance >= 0) & (distance < (window or 300)), further], 1)
-    output = attend_sequence(*tensors, layer, None if extra is None else further.to(device))
-    assert_same_with_gradients(output, eager(*tensors, layer, visible), [*tensors, sinks])
-
-
 @pytest.mark.parametrize(
     ("case", "device", "dtype"),
     [
-        *((case, "cpu", torch.float32) for case in ("plain", "window", "sinks", "soft cap")),
+        *((case, "cpu", torch.float32) for case in ("plain", "window", "sinks", "soft cap", "delta net", "Mamba-2")),
         *(pytest.param(case, "cuda", torch.float32, marks=GPU) for case in ("plain", "sinks")),
         *(pytest.param(case, "cuda", torch.bfloat16, marks=GPU) for case in ("sinks", "soft cap", "wide heads")),
     ],

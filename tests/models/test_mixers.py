@@ -92,7 +92,8 @@ def test_a_layer_that_runs_alone_takes_a_long_sequence_in_pieces(tmp_path, monke
     torch.testing.assert_close(actual := lm(microbatch)[0], expected, atol=1e-4, rtol=0)
     (actual.sum() + expected.sum()).backward()
     ours, theirs = (
-        {key: one.grad for key, one in model.named_parameters() if one.grad is not None} for model in (lm.model, reference)
+        {key: one.grad for key, one in model.named_parameters() if one.grad is not None}
+        for model in (lm.model, reference)
     )
     plain.assert_same_tensors(ours, theirs)
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from forge.models.attention_kernels import Blockwise, Flash, Tile, bias_of, joined, run, tiles_of
+from forge.models.attention_kernels import Blockwise, Flash, Tile, joined, run, tiles_of
 from forge.models.device import to_device
 from forge.models.packing import Span
 
