@@ -3,11 +3,11 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **_EAGER).eval()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER).eval()
 
 
 def distributions(model, prompt_ids, token_ids, temperature=1.0):

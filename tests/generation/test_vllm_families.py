@@ -1,7 +1,8 @@
-"""Each family's weights reach vLLM. It runs in the tests' own process here, where a start takes seconds."""
+"""Each family's weights reach vLLM. Most tests run it in their own process, where a start takes seconds."""
 
 import asyncio
 import base64
+import copy
 import pickle
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from forge.generation.engine import Request
 from forge.generation.spec import EngineSpec
 from forge.models.loading import empty_model, weights_of
 from forge.weights.buckets import Shard
@@ -16,47 +18,75 @@ from forge.weights.manifest import WeightsError
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
 from tests.families import FAMILIES
-from tests.generation.serving import DTYPE, ON_GPU
-from tests.generation.vllm_families import SIZES, save_family
+from tests.generation.serving import ON_GPU, Serving, logprobs_of, versions_of
+from tests.generation.vllm_families import SIZES, kernels_at_hand, save_family
 
 pytestmark = pytest.mark.vllm
-PROMPT = [7 + index * index % 250 for index in range(40)]
+
+PROMPT = tuple(7 + index * index % 250 for index in range(40))
+# Longer than the tokens for which vLLM caches one recurrent state of these models.
+LONG_PROMPT = tuple(7 + index * index % 251 for index in range(700))
+HYBRIDS = ["qwen3_5", "nemotron3_nano"]
+LIMITS = {"float32": 1e-4, "bfloat16": 0.03}
+
+
+def dtype_for(name):
+    """vLLM's gated delta net has no kernels for float32."""
+    return "bfloat16" if ON_GPU or name.startswith("qwen3_5") else "float32"
+
+
+def published(name, tmp_path, dtype):
+    """A family's folder, and its publisher's class in plain transformers. In bfloat16 large weights round too much."""
+    settings = {"initializer_range": 0.04} if dtype == "bfloat16" else {}
+    twin = folder = save_family(name, tmp_path / "model", **settings)
+    if FAMILIES[name].quantize:
+        twin = save_family(name, tmp_path / "twin", quantized=False, **settings)
+    torch.manual_seed(0)
+    architecture = getattr(transformers, FAMILIES[name].architecture)
+    return folder, architecture.from_pretrained(twin, dtype=torch.float32, **plain.EAGER).eval()
+
+
+@torch.no_grad()
+def move(model):
+    for parameter in model.parameters():
+        parameter.copy_((parameter + 0.03 * torch.randn_like(parameter)).bfloat16())
+
+
+def version_of(model, spec):
+    """The tensors that a trainer would send."""
+    own = weights_of(model)
+    return {
+        name: own[name].detach().to(like.dtype)
+        for name, like in weights_of(empty_model(spec, torch.device("meta"))).items()
+    }
 
 
 class InProcess:
-    """vLLM with Forge's arguments and worker, beside the publisher's class in plain transformers."""
+    """vLLM with Forge's arguments and worker."""
 
-    def __init__(self, llm, spec, twin):
-        self.llm, self.spec = llm, spec
-        architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(twin).architectures[0])
-        self.model = architecture.from_pretrained(twin, dtype=torch.float32, **plain._EAGER).eval()
+    def __init__(self, llm, spec, model):
+        self.llm, self.spec, self.model = llm, spec, model
 
-    @torch.no_grad()
     def sync(self):
-        """Move every parameter at random, and send a version."""
-        dtype, own, shards = getattr(torch, self.spec.dtype), weights_of(self.model), []
-        for parameter in self.model.parameters():
-            parameter.copy_((parameter + 0.03 * torch.randn_like(parameter)).to(dtype))
-        for name, like in weights_of(empty_model(self.spec, torch.device("meta"))).items():
-            shards.append(Shard(name, own[name].detach(), (0,) * like.ndim, tuple(like.shape), like.dtype))
-        channel = SharedMemoryChannel(on_gpu=False)
-        manifest = asyncio.run(channel.publish(0, 0, shards))
-        self.llm.collective_rpc("check_forge_weights", args=(base64.b64encode(pickle.dumps((self.spec, manifest))),))
+        move(self.model)
+        weights, channel = version_of(self.model, self.spec), SharedMemoryChannel(on_gpu=False)
+        shards = [Shard(name, one, (0,) * one.ndim, tuple(one.shape), one.dtype) for name, one in weights.items()]
+        message = base64.b64encode(pickle.dumps((self.spec, asyncio.run(channel.publish(0, 0, shards)))))
+        self.llm.collective_rpc("check_forge_weights", args=(message,))
         self.llm.collective_rpc("load_forge_weights")
         self.llm.reset_prefix_cache()
 
-    def gap(self):
-        """The mean difference of sampled tokens' log-probs from plain transformers'."""
+    def assert_serves_the_model(self, prompt=PROMPT):
+        """Returns how many of the prompt's tokens were cached."""
         from vllm import SamplingParams
 
-        settings = SamplingParams(n=2, max_tokens=16, seed=0, logprobs=0, ignore_eos=True, detokenize=False)
-        (result,) = self.llm.generate({"prompt_token_ids": PROMPT}, settings, use_tqdm=False)
-        gaps = [
-            plain.logprobs(self.model, PROMPT, one.token_ids)
-            - torch.tensor([step[token].logprob for token, step in zip(one.token_ids, one.logprobs, strict=True)])
-            for one in result.outputs
-        ]
-        return torch.cat(gaps).abs().mean().item()
+        settings = SamplingParams(max_tokens=24, seed=0, logprobs=0, ignore_eos=True, detokenize=False)
+        (result,) = self.llm.generate({"prompt_token_ids": list(prompt)}, settings, use_tqdm=False)
+        (sample,) = result.outputs
+        sampled = [step[token].logprob for token, step in zip(sample.token_ids, sample.logprobs, strict=True)]
+        gaps = plain.logprobs(self.model, prompt, sample.token_ids) - torch.tensor(sampled)
+        assert gaps.abs().mean() < LIMITS[self.spec.dtype]
+        return result.num_cached_tokens
 
 
 @pytest.fixture
@@ -69,17 +99,14 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
 
     @contextmanager
-    def start(name, dtype=DTYPE, vision="unused", **engine_args):
-        torch.manual_seed(0)
-        twin = folder = save_family(name, tmp_path / "model")
-        if FAMILIES[name].quantize:
-            twin = save_family(name, tmp_path / "twin", quantized=False)
-        spec = tiny.spec(folder, dtype, max_tokens=128, vision=vision)
-        small = {"max_num_batched_tokens": 256, "kv_cache_memory_bytes": 128 << 20, "enforce_eager": True}
-        with engine_arguments(spec, EngineSpec("vllm", gpu_sharers=1), 4, small | engine_args) as arguments:
+    def start(name):
+        folder, model = published(name, tmp_path, dtype_for(name))
+        spec = tiny.spec(folder, dtype_for(name), max_tokens=1024)
+        small = {"max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 128 << 20, "enforce_eager": True}
+        with engine_arguments(spec, EngineSpec("vllm", gpu_sharers=1), 4, small | kernels_at_hand(name)) as arguments:
             llm = LLM(**arguments)
         try:
-            yield InProcess(llm, spec, twin)
+            yield InProcess(llm, spec, model)
         finally:
             llm.llm_engine.engine_core.shutdown()
 
@@ -88,12 +115,13 @@ def start(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_every_version_of_a_family_is_served_as_its_publishers_class_computes_it(start, name):
-    # vLLM's gated delta net has no kernels for float32.
-    dtype = "bfloat16" if ON_GPU or name.startswith("qwen3_5") else "float32"
-    with start(name, dtype) as engine:
+    with start(name) as engine:
         for _ in range(2):
             engine.sync()
-            assert engine.gap() < (0.04 if dtype == "bfloat16" else 1e-4)
+            engine.assert_serves_the_model()
+        if name in HYBRIDS:
+            assert not engine.assert_serves_the_model(LONG_PROMPT[1:])
+            assert engine.assert_serves_the_model(LONG_PROMPT[1:])
 
 
 @pytest.mark.parametrize(
@@ -115,3 +143,41 @@ def test_a_weight_that_vllm_reports_as_loaded_and_passes_over_is_an_error(start,
         monkeypatch.setattr(model, "load_weights", load_weights)
         with pytest.raises(WeightsError, match=f"did not take all of model.{named} from .*policy.engine=torch"):
             engine.sync()
+
+
+@pytest.mark.actors
+@pytest.mark.parametrize("name", [HYBRIDS[0], pytest.param(HYBRIDS[1], marks=pytest.mark.large)])
+def test_a_hybrids_states_outlive_an_update_in_running_samples_and_not_in_the_prefix_cache(tmp_path, name):
+    dtype, request = dtype_for(name), Request(LONG_PROMPT, 2, 200)
+    folder, first = published(name, tmp_path, dtype)
+    spec, models = tiny.spec(folder, dtype), {}
+
+    async def send(model):
+        models[await serving.send(version_of(model, spec))] = model
+
+    async def swap_while_generating():
+        running = serving.engine.generate(request)
+        while not running.done():
+            # Only the last norm changes, so the states stay exact and each version's log-probs can be checked.
+            model = copy.deepcopy(first)
+            *_, norm = (
+                one for key, one in model.named_parameters() if key.endswith(("model.norm.weight", "norm_f.weight"))
+            )
+            norm.data = torch.randn_like(norm).bfloat16().float()
+            await asyncio.sleep(0.1)
+            await send(model)
+        return running.result()
+
+    settings = {"max_model_len": 1024} | kernels_at_hand(name)
+    with Serving("vllm", folder, dtype=dtype, max_batch_size=4, engine_args=settings) as serving:
+        serving.run(send(copy.deepcopy(first)))
+        serving.generate(Request(LONG_PROMPT, 1, 1))
+        move(first)
+        serving.run(send(first))
+        episodes = serving.run(swap_while_generating())
+    for episode in episodes:
+        versions = torch.tensor(versions_of(episode))
+        assert len(versions.unique()) > 1
+        for version in versions.unique().tolist():
+            gaps = plain.logprobs(models[version], LONG_PROMPT, episode.token_ids) - logprobs_of(episode)
+            assert gaps[versions == version].abs().mean() < LIMITS[dtype]

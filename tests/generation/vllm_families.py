@@ -1,5 +1,9 @@
 """The families in sizes that vLLM's kernels take, on a CPU and on a GPU."""
 
+from importlib.util import find_spec
+
+import torch
+
 from tests.families import FAMILIES, word_tokenizer
 
 _HEADS = {"head_dim": 64}
@@ -34,4 +38,15 @@ SIZES = {
 
 
 def save_family(name, folder, **settings):
-    return FAMILIES[name](folder, word_tokenizer(), **SIZES[name] | settings)
+    """No image token can be sampled, as transformers would read it as a place for an image."""
+    tokenizer = word_tokenizer()
+    return FAMILIES[name](folder, tokenizer, **SIZES[name] | {"vocab_size": len(tokenizer)} | settings)
+
+
+def kernels_at_hand(name):
+    """Engine arguments for a GPU host that lacks packages whose kernels vLLM 0.26 chooses without asking."""
+    if name.startswith("qwen3_5") and torch.cuda.is_available() and not find_spec("flashinfer"):
+        return {"gdn_prefill_backend": "triton"}
+    if name.startswith("gemma4") and torch.cuda.is_available() and not find_spec("cutlass"):
+        return {"attention_backend": "TRITON_ATTN"}
+    return {}

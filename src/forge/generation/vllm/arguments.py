@@ -11,11 +11,12 @@ from typing import Any
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 
-from forge.config.model import ModelSpec
+from forge.config.model import ModelSpec, read_model_config
 from forge.errors import InputError, suggest
 from forge.generation.spec import EngineSpec
-from forge.generation.vllm import LEAST_CACHE_BYTES
+from forge.generation.vllm import LEAST_CACHE_BYTES, internals
 from forge.generation.vllm.adapter import adapter_arguments
+from forge.models.loading import load_hf_config, remote_class
 
 
 @contextmanager
@@ -27,6 +28,7 @@ def engine_arguments(
         "model": spec.weights_folder,
         "dtype": spec.dtype,
         "load_format": "dummy",
+        "trust_remote_code": spec.trust_remote_code and bool(remote_class(spec.weights_folder)),
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
@@ -43,18 +45,35 @@ def engine_arguments(
         **device_defaults(engine, max_batch_size),
         **engine_args,
     }
+    if sizes := _sizes_of_full_attention(spec):
+        own = dict(engine_args.get("hf_overrides") or {})
+        nested = "text_config" in read_model_config(spec.folder)
+        arguments["hf_overrides"] = own | {"text_config": sizes | own.get("text_config", {})} if nested else sizes | own
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for key in arguments.keys() - known:
         raise InputError(f"unknown key policy.engine_args.{key}; {suggest(key, known)}")
     with _unquantized_config(spec.weights_folder) as folder:
-        yield arguments | {"hf_config_path": folder}
+        try:
+            yield arguments | {"hf_config_path": folder}
+        finally:
+            internals.unregister_configs()
+
+
+def _sizes_of_full_attention(spec: ModelSpec) -> dict[str, Any]:
+    """vLLM 0.26 reads Gemma 4's from keys that transformers 5.17 has replaced with a config for each layer."""
+    if read_model_config(spec.folder).get("model_type") != "gemma4_text":
+        return {}
+    text = load_hf_config(spec).get_text_config()
+    layer = text.per_layer_config[text.layer_types.index("full_attention")]
+    sizes = {"global_head_dim": layer.head_dim, "num_global_key_value_heads": layer.num_key_value_heads}
+    return sizes | {"allow_global_per_layer_attribute_access": True}
 
 
 @contextmanager
 def _unquantized_config(folder: str) -> Iterator[str]:
     """A folder with the model's config but no word of quantization, as the trainer sends dequantized weights.
 
-    It lacks generation_config.json too, whose `suppress_tokens` vLLM's Gemma 4 would apply and the trainer would not.
+    Its generation config is empty: vLLM's Gemma 4 would apply `suppress_tokens`, and the trainer would not.
     """
     config = json.loads(Path(folder, "config.json").read_bytes())
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
@@ -62,6 +81,7 @@ def _unquantized_config(folder: str) -> Iterator[str]:
             part.pop(key, None)
     with tempfile.TemporaryDirectory(prefix="forge-config-") as own:
         Path(own, "config.json").write_text(json.dumps(config))
+        Path(own, "generation_config.json").write_text("{}")
         for code in Path(folder).glob("*.py"):
             Path(own, code.name).symlink_to(code)
         yield own
@@ -71,7 +91,9 @@ def device_defaults(engine: EngineSpec, max_batch_size: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"max_num_seqs": max_batch_size}
     cache = engine.cache_bytes or LEAST_CACHE_BYTES
     if current_platform.is_cpu():
-        return defaults | {"enforce_eager": True, "kv_cache_memory_bytes": cache}
+        # vLLM 0.36's rotary kernel takes the heads of latent attention for tokens, and so computes another model.
+        kernels = {"custom_ops": ["all", "-rotary_embedding"]}
+        return defaults | {"enforce_eager": True, "kv_cache_memory_bytes": cache, "compilation_config": kernels}
     defaults["compilation_config"] = {
         "mode": 3 if engine.compiled else 0,
         # Graphs for prefill would lengthen the start, and a group has one prefill for hundreds of decoding steps.

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
@@ -19,6 +20,13 @@ from vllm.platforms import current_platform
 _PLAIN_MODELS = {"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 # On CUDA these use a parameter as it was loaded. On a CPU they repack it.
 _PLAIN_METHODS = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
+
+
+def unregister_configs() -> None:
+    """vLLM 0.26 puts its own classes in `AutoConfig`, and transformers cannot build Qwen3.5 from them."""
+    for name, config_class in list(CONFIG_MAPPING._extra_content.items()):
+        if config_class.__module__.startswith("vllm."):
+            del CONFIG_MAPPING._extra_content[name]
 
 
 async def pause(llm: Any) -> None:

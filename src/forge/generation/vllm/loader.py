@@ -26,6 +26,7 @@ class ModelLoader:
     def __init__(self, spec: ModelSpec, model: Any, vllm_config: Any) -> None:
         self._model = model
         self._vllm_config = vllm_config
+        internals.unregister_configs()
         skeleton = empty_model(spec, torch.device("meta"))
         weights = weights_of(skeleton)
         self.reader = Reader({name: tensor.shape for name, tensor in weights.items()}, _staging_device(weights))
