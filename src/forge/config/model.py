@@ -9,6 +9,8 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -189,6 +191,18 @@ def runs_tokenizer_code(folder: str, trust_remote_code: bool) -> bool:
     if has_code and not trust_remote_code and not Path(folder, "tokenizer.json").is_file():
         raise untrusted_code(f"the tokenizer in {folder}")
     return has_code and trust_remote_code
+
+
+@contextmanager
+def importing_code(runs_code: bool) -> Iterator[None]:
+    """transformers 5.27 copies remote code into its cache in place, where another process could import half of it."""
+    from transformers import dynamic_module_utils
+
+    with ExitStack() as stack:
+        if runs_code:
+            (cache := Path(dynamic_module_utils.HF_MODULES_CACHE)).mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((cache / "forge.lock").open("w")), fcntl.LOCK_EX)
+        yield
 
 
 def untrusted_code(what: str) -> InputError:

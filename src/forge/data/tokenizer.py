@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, runs_tokenizer_code, untrusted_code
+from forge.config.model import ModelSpec, importing_code, runs_tokenizer_code, untrusted_code
 from forge.config.schema import EnvironmentConfig
 from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
@@ -90,7 +90,8 @@ def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_c
     try:
         # Given no config, it would run the model's code too, to read config.json.
         config = PreTrainedConfig() if runs_code else None
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=runs_code)
+        with importing_code(runs_code):
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=runs_code)
     except Exception as error:  # A damaged file can give any error, even a bare Exception.
         if "trust_remote_code=True" in str(error):
             raise untrusted_code(f"the tokenizer in {folder}") from None

@@ -24,7 +24,7 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, read_json, read_model_config, refuse_adapter, untrusted_code
+from forge.config.model import ModelSpec, importing_code, read_json, read_model_config, refuse_adapter, untrusted_code
 from forge.errors import InputError
 from forge.models.stored import stored_tensors
 from forge.models.towers import drop_unused_towers, language_model_in
@@ -213,8 +213,9 @@ def load_hf_config(spec: ModelSpec) -> Any:
     if (is_remote := bool(remote_class(folder))) and not spec.trust_remote_code:
         raise untrusted_code(f"the model in {folder}")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
-        chosen = model_class(config, spec.trust_remote_code)
+        with importing_code(is_remote):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
+            chosen = model_class(config, spec.trust_remote_code)
     except (ValueError, OSError, ImportError, StrictDataclassError) as error:
         raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
     if chosen is None:

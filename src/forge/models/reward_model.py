@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from transformers import AutoModelForSequenceClassification
 
 from forge.config import snapshot
+from forge.config.model import importing_code
 from forge.data.tokenizer import load_tokenizer
 from forge.errors import InputError
 from forge.observability import notice, record_metric
@@ -125,9 +126,10 @@ def _load(spec: RewardModelSpec, dtype: str) -> Any:
     folder = snapshot.model_folder(spec.folder)
     runs_code = spec.trust_remote_code and has_own_classifier(spec.folder)
     try:
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=runs_code
-        )
+        with importing_code(runs_code):
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                folder, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=runs_code
+            )
     except Exception as error:  # A damaged file can give any error.
         raise InputError(f"the reward {spec.name}: the model in {folder} cannot be loaded: {error}") from None
     if missing := sorted(report["missing_keys"]):
