@@ -1,5 +1,6 @@
 """The parts of a multimodal model that lie beside its language model: encoders of images or sound, and projectors."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -27,6 +28,9 @@ def drop_unused_towers(model: Any, spec: ModelSpec) -> None:
     for name, tower in towers_of(model).items():
         if isinstance(tower, PreTrainedModel) and (spec.vision == "unused" or "audio" in name):
             setattr(model.base_model, name, None)
+            if model.config.model_type == "qwen2_audio":  # It asks for its tower's device in every pass (5.17, 5.27).
+                del model.base_model._modules[name]
+                setattr(model.base_model, name, SimpleNamespace(device=None))
 
 
 def freeze_untrained_towers(model: Any, spec: ModelSpec) -> None:
