@@ -17,7 +17,7 @@ from forge.models.loading import empty_model, give_weights, load_hf_config, load
 from forge.models.packing import MicroBatch
 from forge.models.towers import towers_of
 from forge.rl.types import Batch
-from forge.training.parallel import gathered
+from forge.training.parallel import gathered, keep_own, shard_of
 from forge.training.world import World
 from tests import plain, tiny
 from tests.families import FAMILIES, word_tokenizer
@@ -43,7 +43,9 @@ def family(tmp_path_factory):
 
 def publishers(folder):
     kind = getattr(transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+    return kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def scores(model):
@@ -62,7 +64,8 @@ def set_config(folder, **settings):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_has_the_log_probs_of_its_publishers_class_also_with_random_weights(family, name):
     theirs, spec = publishers(family(name)), tiny.spec(family(name))
-    assert type(model := load_model(spec, torch.float32)) is type(theirs)
+    model = load_model(spec, torch.float32)
+    assert type(model) is type(theirs)
     assert_same_scores(scores(model), stored := scores(theirs))
     drawn = load_model(replace(spec, random_seed=1), torch.float32)
     assert not theirs.load_state_dict(drawn.state_dict(), strict=False).unexpected_keys
@@ -93,7 +96,8 @@ def test_each_default_adapter_of_a_family_learns_and_merges_exactly(family, tmp_
 def test_a_config_that_names_no_class_with_a_head_gets_the_whole_model(family, tmp_path, named):
     set_config(FAMILIES["qwen3_5"](tmp_path, word_tokenizer()), architectures=named)
     theirs = publishers(family("qwen3_5"))
-    assert type(model := load_model(tiny.spec(str(tmp_path)), torch.float32)) is type(theirs)
+    model = load_model(tiny.spec(str(tmp_path)), torch.float32)
+    assert type(model) is type(theirs)
     assert_same_scores(scores(model), scores(theirs))
 
 
@@ -102,7 +106,8 @@ def test_a_composite_config_that_names_the_language_model_gets_only_that(family,
     set_config(FAMILIES[name](tmp_path, word_tokenizer()), architectures=[named])
     tensors = load_file(path := tmp_path / "model.safetensors")
     save_file({key.replace("language_model.", ""): t.clone() for key, t in tensors.items() if "language" in key}, path)
-    assert type(model := load_model(tiny.spec(str(tmp_path)), torch.float32)).__name__ == named
+    model = load_model(tiny.spec(str(tmp_path)), torch.float32)
+    assert type(model).__name__ == named
     assert_same_scores(scores(model), scores(publishers(family(name))))
 
 
@@ -167,11 +172,13 @@ def with_frozen_towers(world, folder):
     return {parameter.dtype for parameter in of_towers(model.named_parameters()).values()}
 
 
-def with_idle_parameters(world, folder):
-    """On two ranks, only one has a sequence long enough for DeepSeek-V4's compressor, and neither trains its indexer."""
-    settings = (f"actors.trainer.procs={world.size}", "trainer.max_tokens_per_microbatch=160")
+def with_idle_parameters(world, folder, *settings):
+    """Only one of two ranks has a sequence long enough for DeepSeek-V4's compressor, and neither trains an indexer."""
+    settings += (f"actors.trainer.procs={world.size}", "trainer.max_tokens_per_microbatch=160")
     trainer = Trainer(tiny.config(*settings), tiny.spec(folder), world)
     groups = (tiny.group(140, [6], 0), tiny.group(1, [1], 1))
+    for name, adapter in lora.adapters_of(trainer.lm.model).items():
+        keep_own(shard := shard_of(trainer.lm.model, name, adapter), torch.full(shard.full_shape, 0.01))
     trainer.backward(groups)
     gradients = gradients_of(trainer, world)
     trainer.train_step(Batch(1, groups))
@@ -180,12 +187,15 @@ def with_idle_parameters(world, folder):
 
 
 def both(world, towers, idle):
-    return with_frozen_towers(world, towers), with_idle_parameters(world, idle)
+    options = ("trainer.activation_checkpointing=true", f"trainer.parallelism.ep={world.size}")
+    cases = [(), (*options, "trainer.defer_fsdp_grad_sync=true"), ("trainer.lora.rank=2",)]
+    return with_frozen_towers(world, towers), [with_idle_parameters(world, idle, *settings) for settings in cases]
 
 
 def test_frozen_towers_cost_no_state_and_parameters_without_a_gradient_break_no_step(family):
     folders = family("gemma3"), family("deepseek_v4")
     (types, expected), (sharded_types, gradients) = both(ALONE, *folders), on_ranks(2, both, *folders)[0]
     assert types == sharded_types == {torch.bfloat16}
-    assert not [name for name in gradients if "indexer" in name]
-    plain.assert_same_tensors(gradients, expected)
+    for sharded, alone in zip(gradients, expected, strict=True):
+        plain.assert_same_tensors(sharded, alone)
+        assert not [name for name in sharded if "indexer" in name]

@@ -63,12 +63,16 @@ def test_a_published_checkpoint_equals_its_full_precision_twin(tmp_path, family)
     assert_equal(under_stored_names, load_file(f"{twin}/model.safetensors"))
     assert "quantization_config" not in load_model(tiny.spec(folder), torch.float32).config.to_dict()
     if family != "llama_modelopt_fp8":
-        theirs = by_transformers(folder, (Mxfp4Config if family == "gpt_oss" else FineGrainedFP8Config)(dequantize=True))
+        theirs = by_transformers(
+            folder, (Mxfp4Config if family == "gpt_oss" else FineGrainedFP8Config)(dequantize=True)
+        )
         assert_equal(loaded(folder), {name: t.float() if t.is_floating_point() else t for name, t in theirs.items()})
 
 
 def test_deepseek_v4s_packed_experts_and_exponent_scales_are_read_as_transformers_reads_them(tmp_path):
-    tensors = load_file(f"{FAMILIES['deepseek_v4'](tmp_path, word_tokenizer(), moe_intermediate_size=64)}/model.safetensors")
+    tensors = load_file(
+        f"{FAMILIES['deepseek_v4'](tmp_path, word_tokenizer(), moe_intermediate_size=64)}/model.safetensors"
+    )
     for name in [name for name in tensors if name.endswith(".scale") and f"{name[:-5]}weight" in tensors]:
         if ".experts." in name:
             rows, columns = tensors[f"{name[:-5]}weight"].shape
