@@ -9,6 +9,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,10 @@ from forge.config.weight_files import refuse_unsupported_quantization
 from forge.errors import InputError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+LICENCE_FILES = ["[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*", "COPYING*"]
+INCOMPLETE = "INCOMPLETE.txt"
+"""The file that marks an export which lacks untrained tensors."""
+_EXPORTED_FILES = ["*.py", *LICENCE_FILES]
 _WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]
 _ADAPTER_CONFIG, _ADAPTER_FILES = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
 _TOKENIZER_FILES = ["tokenizer*", "vocab.*", "*.model", "*.tiktoken"]
@@ -98,6 +103,8 @@ def _find_whole(key: str, name: str, with_weights: bool, revision: str | None = 
     folder = _fetch(key, name, _SMALL_FILES, revision)
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}={name} has no config.json")
+    with suppress(InputError):  # Offline, the cache may lack these, and only an export uses them.
+        _fetch(key, name, _EXPORTED_FILES, revision)
     if with_weights:
         refuse_unsupported_quantization(f"{key}={name}", read_model_config(str(folder)))
     if with_weights and not any(any(_fetch(key, name, [files], revision).glob(files)) for files in _WEIGHT_FILES):
@@ -210,7 +217,7 @@ def _fetch(key: str, name: str, patterns: list[str], revision: str | None = None
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     # Only weights take long enough for a progress bar, and only a terminal can show one.
-    quiet = patterns is _SMALL_FILES or not sys.stderr.isatty()
+    quiet = patterns in (_SMALL_FILES, _EXPORTED_FILES) or not sys.stderr.isatty()
     try:
         (disable_progress_bars if quiet else enable_progress_bars)()
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
