@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from forge.config.model import ModelSpec, weights_checksum
+from forge.config.model import ModelSpec
 from forge.config.paths import expanded
 from forge.config.schema import TrainingConfig
 from forge.controller import ForgeActor, concurrent_endpoint
@@ -55,8 +55,6 @@ class TrainerActor(ForgeActor):
             total = torch.cuda.get_device_properties(self._world.device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, self._max_bytes / total))
         self._trainer = Trainer(self._config, self._spec, self._world, self._objective(self._config))
-        adapts_files = self._config.trainer.lora.rank and self._spec.random_seed is None
-        self._frozen = weights_checksum(self._spec.folder) if adapts_files and self._world.rank == 0 else None
         if self._channel_spec:
             self._channel = open_channel(self._channel_spec)
             self._channel.reserve(self._world.rank, self._trainer.shards())
@@ -134,7 +132,7 @@ class TrainerActor(ForgeActor):
             size = sum(shard.tensor.nbytes for shard in await self._state(version))
             template = self._config.chat_template and str(expanded(self._config.chat_template).absolute())
             inputs = {"model": self._spec.folder, "tokenizer": self._spec.tokenizer_folder, "chat_template": template}
-            return size, self._trainer.skipped_in_a_row, inputs | {"weights": self._frozen}
+            return size, self._trainer.skipped_in_a_row, inputs | {"weights": self._trainer.starting_checksum}
 
     @concurrent_endpoint
     async def stage_checkpoint(self, version: int) -> None:
@@ -174,8 +172,8 @@ class TrainerActor(ForgeActor):
     async def load_checkpoint(self, folder: Path, version: int, skipped_in_a_row: int) -> None:
         from forge.training.checkpoint import load
 
-        if self._frozen:
-            (await asyncio.to_thread(open_checkpoint, folder)).state.require_weights(self._frozen, self._spec.folder)
+        if self._world.rank == 0:
+            self._trainer.resume_from((await asyncio.to_thread(open_checkpoint, folder)).state)
         async with self._weights_in_use:
             self._sound = False
             await self._in_thread(lambda: load(folder, self._trainer.state()))

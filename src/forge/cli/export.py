@@ -13,7 +13,7 @@ from typing import Any
 from forge.config.input_files import ModelFiles
 from forge.config.model import ModelSpec, find_model, find_tokenizer, is_adapter
 from forge.config.paths import expanded
-from forge.config.schema import LoraConfig, TrainingConfig
+from forge.config.schema import EXPORT_DTYPES, LoraConfig, TrainingConfig
 from forge.config.stored import resolved
 from forge.errors import InputError, RunError
 from forge.observability.console import printable
@@ -30,7 +30,8 @@ def register(subcommands: Any) -> None:
     which.add_argument("--best", action="store_true", help="the best checkpoint by the run's checkpoint.best")
     parser.add_argument("--output", metavar="DIR", help="a new or empty folder; default: RUN/exports/step_N")
     parser.add_argument("--merge", action="store_true", help="of a LoRA run: whole weights, and not only the adapter")
-    parser.add_argument("--accept-changes", action="store_true", help="use a config or tokenizer that has changed")
+    parser.add_argument("--dtype", choices=EXPORT_DTYPES, help="of whole weights; default: the run's export_dtype")
+    parser.add_argument("--accept-changes", action="store_true", help="use a starting model whose files have changed")
     parser.add_argument("--push", metavar="REPO", help="upload it, with a model card, to the Hugging Face hub")
     parser.add_argument("--public", action="store_true", help="with --push: the repository may be public")
     parser.set_defaults(run=export)
@@ -78,7 +79,7 @@ def _export_chosen(run: Path, folder: Path | None, arguments: Namespace) -> disk
         output = folder or run / "exports" / f"step_{step}"
         try:
             source = disk.open_checkpoint(found[step])
-            _export(source, output.resolve(), arguments.merge, arguments.accept_changes)
+            _export(source, output.resolve(), arguments.merge, arguments.dtype, arguments.accept_changes)
         except (disk.Damaged, InputError, RunError, OSError) as error:
             if not found[step].exists():
                 continue  # A live run has removed it meanwhile, and so has a newer one.
@@ -97,7 +98,7 @@ def _export_chosen(run: Path, folder: Path | None, arguments: Namespace) -> disk
             return source.state
 
 
-def _export(source: disk.Checkpoint, output: Path, merge: bool, accept_changes: bool) -> None:
+def _export(source: disk.Checkpoint, output: Path, merge: bool, dtype: str | None, accept_changes: bool) -> None:
     from forge.run.inputs import InputDigests  # `forge.run` imports Monarch, which the other commands do without.
 
     config = resolved(source.state.config, TrainingConfig)
@@ -107,6 +108,9 @@ def _export(source: disk.Checkpoint, output: Path, merge: bool, accept_changes: 
     stored = config.get("trainer", {}).get("lora", {})
     lora = LoraConfig(**stored | {"export": "merged" if merge else "adapter"})
     spec, template = _inputs(source.state, with_weights=merge and bool(lora.rank))
+    if dtype not in (None, "float32") and lora.rank and not merge and not spec.is_merged:
+        raise InputError(f"--dtype {dtype} is for whole weights, and an adapter is always float32; add --merge")
+    dtype = dtype or config.get("export_dtype", "float32")
     files = ModelFiles.of(spec.folder, spec.tokenizer_folder, with_template=not template)
     changes = InputDigests(model=files.digests).changes_since(InputDigests.parse(source.state.digests))
     if changes and not accept_changes:
@@ -126,7 +130,7 @@ def _export(source: disk.Checkpoint, output: Path, merge: bool, accept_changes: 
         with tempfile.NamedTemporaryFile(suffix=".jinja") as kept:
             if source.state.chat_template is not None:
                 Path(template := kept.name).write_bytes(source.state.chat_template.encode())
-            export_checkpoint(source, spec, lora, template, partial)
+            export_checkpoint(source, spec, lora, template, partial, dtype, accept_changes)
         partial.rename(output)  # It refuses a folder that has been filled meanwhile.
     finally:
         shutil.rmtree(partial, ignore_errors=True)

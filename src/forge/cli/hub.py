@@ -9,6 +9,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
 from forge.config.in_memory import flattened
+from forge.config.model import INCOMPLETE
 from forge.config.schema import TrainingConfig
 from forge.config.stored import resolved
 from forge.errors import InputError, RunError
@@ -24,6 +25,9 @@ _REPLACED = [
     "adapter_config.json",
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
+    "chat_template.json",
+    INCOMPLETE,
 ]
 _SETTINGS = (
     "seed",

@@ -1,10 +1,12 @@
-"""Writes Hugging Face folders, a block at a time: a model as `from_pretrained` loads it, or an adapter for peft."""
+"""Writes Hugging Face folders, a block at a time: a model in its publisher's layout, or an adapter for peft."""
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +14,131 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec
+from forge.config.model import INCOMPLETE, ModelSpec, read_model_config, weights_checksum
 from forge.config.paths import following
 from forge.config.schema import LoraConfig
-from forge.data.chat_format import find_turn_end
-from forge.data.tokenizer import load_tokenizer
-from forge.errors import RunError
-from forge.models import lora
-from forge.models.loading import by_block, empty_model
+from forge.errors import InputError, RunError
+from forge.models import lora, side_files
+from forge.models.layout import Layout
+from forge.models.loading import MTP_KEYS, by_block, give_weights, load_hf_config, model_class, weights_of
+from forge.models.stored import stored_tensors
+from forge.observability import notice
 
 FILE_BYTES = 5 << 30
+_SENSITIVE = ("e_score_correction_bias", "expert_bias", "A_log", "dt_bias")
 Weights = Iterable[tuple[str, Tensor]]
 
 
 def skeleton(spec: ModelSpec) -> Any:
-    return empty_model(replace(spec, dtype="float32", fixed_rope=False), torch.device("meta"))
+    """The published model on the meta device, with all its towers."""
+    config = load_hf_config(replace(spec, fixed_rope=False))
+    with torch.device("meta"):
+        model = model_class(config)._from_config(config, dtype=torch.float32)
+    model.tie_weights()
+    return model.float()
 
 
-def save_model(weights: Weights, spec: ModelSpec, template: str | None, folder: Path) -> None:
-    """Write whole weights, in the model's order, and the tokenizer with the chat template that the run used."""
-    model = skeleton(spec)
-    model.config.architectures = [type(model).__name__]
-    with writing(folder) as folder:
-        model.config.save_pretrained(folder)
-        _save_weights((revert_weight_conversion(model, block) for block in by_block(weights)), folder)
-        # transformers refuses to save some generation configs that it loads, so the original is copied.
-        if (original := Path(snapshot.model_folder(spec.folder), "generation_config.json")).is_file():
-            (folder / original.name).write_bytes(original.read_bytes())
+class ModelExport:
+    """Joins a run's weights with the starting model's other tensors, and writes them as that model is stored."""
+
+    def __init__(self, spec: ModelSpec, given: Collection[str], checksum: str | None, dtype: str) -> None:
+        """`given` names the run's weights. `checksum` is the starting weights', if known. `dtype` is `export_dtype`."""
+        self._spec, self._model = spec, skeleton(spec)
+        self._absent = weights_of(self._model).keys() - set(given)
+        self._stored, self._fault = _starting_tensors(spec, checksum)
+        self._layout = Layout(self._model, self._stored)
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in self._stored.values():
+            sizes[tensor.dtype if isinstance(tensor, Tensor) else torch.bfloat16] += torch.Size(tensor.shape).numel()
+        declared = load_hf_config(spec).dtype or torch.float32
+        self._published = max(filter(lambda one: one.is_floating_point, sizes), key=sizes.__getitem__, default=declared)
+        self._dtype = self._published if dtype == "published" else getattr(torch, dtype)
+
+    @property
+    def gap(self) -> str | None:
+        """What the export would lack, and why."""
+        if self._spec.random_seed is not None:
+            return None
+        lacking = self._absent - set(self._layout.targets.values())
+        parts = sorted({".".join(name.split(".")[:2]) for name in lacking})
+        if self._fault and any(map(read_model_config(self._spec.folder).get, MTP_KEYS)):
+            parts.append("the multi-token prediction layers")
+        cause = self._fault or f"the weights in {self._spec.folder} do not hold them"
+        return f"untrained tensors ({', '.join(parts)}) cannot be carried over, as {cause}" if parts else None
+
+    def write(self, weights: Weights, template: str | None, folder: Path) -> None:
+        """`weights` are whole and in the model's order. They are written even if there is a `gap`."""
+        with writing(folder) as folder:
+            blocks = map(self._converted, chain(by_block(weights), by_block(self._drawn())))
+            _save_weights(chain(blocks, self._carried()), folder)
+            side_files.save_configs(self._model, self._spec, str(self._dtype).removeprefix("torch."), folder)
+            side_files.save_tokenizer_and_processor(self._spec, template, folder)
+            if self.gap:
+                (folder / INCOMPLETE).write_text(
+                    "Untrained tensors of the starting model are missing from this export.\n"
+                )
+                notice(f"the export is incomplete: it has every trained weight, but {self.gap}")
+            elif self._fault:
+                notice(
+                    f"the export names its tensors as transformers does, which the publisher may not, as {self._fault}"
+                )
+
+    def exact(self, name: str, held: Tensor) -> Tensor:
+        """A frozen weight as it is stored, if a run that computes in 16 bits holds it rounded."""
+        stored = [self._stored[one] for one in self._layout.renamed.get(name, ())]
+        return stored[0] if stored and isinstance(stored[0], Tensor) else held
+
+    def _converted(self, block: dict[str, Tensor]) -> dict[str, Tensor]:
+        tensors, seen = self._layout.as_stored(block), set()
+        for name, tensor in tensors.items():
+            # safetensors refuses tied tensors that share their memory.
+            tensors[name] = tensor.to(self._type_of(name, tensor), copy=id(tensor) in seen)
+            seen.add(id(tensor))
+        return tensors
+
+    def _carried(self) -> Iterator[dict[str, Tensor]]:
+        """The stored tensors that the run has no value for. One that is not quantized never grows."""
+        for name, stored in self._stored.items():
+            if name not in self._layout.targets or self._layout.targets[name] in self._absent:
+                tensor = stored[...]
+                dtype = self._type_of(name, tensor)
+                yield {name: tensor.to(dtype if dtype.itemsize < tensor.itemsize else tensor.dtype, copy=True)}
+
+    def _drawn(self) -> Weights:
+        """With `init=random`, the towers that the run left out or froze."""
+        drawn: dict[str, Tensor] = {}
+        if self._absent and self._spec.random_seed is not None:
+            config = self._model.config
+            give_weights(
+                self._spec, config, torch.float32, lambda n, t: n in self._absent and drawn.update({n: t.clone()})
+            )
+        yield from drawn.items()
+
+    def _type_of(self, name: str, tensor: Tensor) -> torch.dtype:
+        """What the publisher of a 16-bit model keeps in float32 stays so. Without its files, transformers is asked."""
+        stored = self._stored.get(name)
+        if not tensor.is_floating_point():
+            return stored.dtype if stored is not None else tensor.dtype
+        if stored is not None and self._published.itemsize == 2:
+            is_wide = isinstance(stored, Tensor) and stored.dtype == torch.float32
         else:
-            GenerationConfig.from_model_config(model.config).save_pretrained(folder)
-        (tokenizer := load_tokenizer(spec.tokenizer_folder, template)).save_pretrained(folder)
-        _stop_at_end_of_turn(tokenizer, folder / "generation_config.json")
+            is_wide = any(part in name for part in (*(self._model._keep_in_fp32_modules_strict or ()), *_SENSITIVE))
+        return torch.float32 if is_wide else self._dtype
+
+
+def _starting_tensors(spec: ModelSpec, checksum: str | None) -> tuple[dict[str, Any], str | None]:
+    """The starting model's stored tensors, or else why they cannot be used."""
+    if spec.random_seed is not None:
+        return {}, None
+    try:
+        tensors = stored_tensors(snapshot.model_folder(spec.folder))
+        if checksum in (None, weights_checksum(spec.folder)):
+            return tensors, None
+        return {}, f"the weights in {spec.folder} have changed since the run began"
+    except (InputError, OSError, SafetensorError) as error:
+        return {}, str(error)
 
 
 @contextmanager
@@ -67,15 +159,6 @@ def writing(folder: Path) -> Iterator[Path]:
         if isinstance(error, OSError | SafetensorError) or "(os error " in str(error):
             raise RunError(f"{folder} cannot be written: {getattr(error, 'strerror', None) or error}") from None
         raise
-
-
-def _stop_at_end_of_turn(tokenizer: Any, path: Path) -> None:
-    """Training ends every turn with the template's token, which a base model's files may not name."""
-    end, settings = next(iter(find_turn_end(tokenizer).token_ids), None), json.loads(path.read_bytes())
-    named = settings.get("eos_token_id")
-    stops = named if isinstance(named, list) else [] if named is None else [named]
-    if end is not None and end not in stops:
-        path.write_text(json.dumps(settings | {"eos_token_id": [*stops, end]}, indent=2))
 
 
 def _save_weights(blocks: Iterable[dict[str, Tensor]], folder: Path) -> None:
@@ -107,13 +190,13 @@ def _files(blocks: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
 
 
 def with_adapters(weights: Weights, adapters: Mapping[str, Tensor], spec: ModelSpec, config: LoraConfig) -> Weights:
-    """The starting `weights` in float32, each with its adapter merged in. They have their plain names."""
+    """The starting `weights`, each with its adapter merged in, in float32. They have their plain names."""
     model = skeleton(spec)
     for name, tensor in weights:
         a, b = map(adapters.get, lora.factor_names(name))
         if a is not None and b is not None:
             tensor = lora.merged(model, name, tensor, 0, a, b, config)
-        yield name, tensor.float() if tensor.is_floating_point() else tensor
+        yield name, tensor
 
 
 def save_adapter(
@@ -145,4 +228,4 @@ def save_adapter(
     with writing(folder) as folder:
         wrapped.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
-        load_tokenizer(spec.tokenizer_folder, template).save_pretrained(folder)
+        side_files.save_tokenizer_and_processor(spec, template, folder)

@@ -30,7 +30,7 @@ from forge.observability import notice
 Receiver = Callable[[str, Tensor], object]
 """Gets each parameter and buffer with its name. Tied parameters may come under any of their names."""
 
-_MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
@@ -91,7 +91,7 @@ def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collecti
     """Name the stored tensors that the model does not use. Refuse those without which it computes something else."""
     modules = dict(model.named_modules()) | dict(model.base_model.named_modules())
     settings = read_model_config(folder)
-    mtp_layers = max(settings.get(key) or 0 for key in _MTP_KEYS)
+    mtp_layers = max(settings.get(key) or 0 for key in MTP_KEYS)
     if needed := [
         name for name in undeclared if _is_of_a_layer(modules, name) or _is_past_the_end(modules, name, mtp_layers)
     ]:

@@ -9,15 +9,16 @@ import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from forge.config.model import INCOMPLETE
 from forge.config.paths import unused
 from forge.training.checkpoint_format import sync
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _ADAPTER = re.compile(r"adapter_model\.safetensors")
-_WHOLE_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
+_WHOLE_WEIGHTS = re.compile(rf"model(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index\.json|{INCOMPLETE}")
 # Left beside a model of another kind, or with another template, they would change what is loaded.
 _LOADED = re.compile(
-    rf"(generation_|adapter_)?config\.json|chat_template\.jinja|{_ADAPTER.pattern}|{_WHOLE_WEIGHTS.pattern}"
+    rf"(generation_|adapter_)?config\.json|chat_template\.(jinja|json)|{_ADAPTER.pattern}|{_WHOLE_WEIGHTS.pattern}"
 )
 
 

@@ -277,6 +277,7 @@ class Supervisor:
         self._doing("saving")
         await self._checkpoints.save(self.logger.step, await self._batches.after(self.logger.step))
         await self._export()
+        self.logger.show(await self._provisioner.collect_metrics())  # Such as that the export is incomplete.
 
     async def _open(self, step: int, groups: Sequence[Group]) -> Run:
         """What the algorithm is given, once the trainer holds the checkpoint of `step`, which kept `groups`."""

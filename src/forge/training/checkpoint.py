@@ -31,6 +31,7 @@ from forge.errors import InputError, RunError
 from forge.models import export, lora
 from forge.models.loading import by_block, load_model, weights_of
 from forge.training.checkpoint_format import INDEX, Checkpoint, Checksum, Damaged, find_damage
+from forge.training.outputs import without_frozen_towers
 from forge.training.world import World
 from forge.weights.buckets import Shard, tile
 from forge.weights.dcp import TensorReader
@@ -38,6 +39,7 @@ from forge.weights.dcp import TensorReader
 MODEL, OPTIMIZER = "model.", "optimizer."
 
 _CHECKERS = 8
+_NESTED = ".language_model."
 
 
 # How long a rank waits for the slowest one's disk. A dead rank is noticed by other means.
@@ -108,21 +110,34 @@ def _check_index(index: Any, files: Collection[str]) -> None:
 
 
 def load(folder: Path, shards: Sequence[Shard]) -> None:
-    """Fill `shards` in place, with no collective. They must name all stored tensors."""
+    """Fill `shards` in place, with no collective. They must name all stored tensors, but for untrained towers'."""
     reader = CheckpointReader(folder)
     reader.require({shard.name: shard.full_shape for shard in shards})
     reader.fill(shards)
 
 
 class CheckpointReader:
+    """It migrates the checkpoints that release 0.1 wrote of multimodal models.
+
+    Those name the tensors as a text-only class does, or hold towers and moments for them that no step has changed.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        index: Any = TensorReader(folder).read_metadata().state_dict_metadata
+        self._shapes = {name: [*tensor.size] for name, tensor in index.items()}
+        self._is_text_only = not any(_NESTED in name for name in index)
+
+    def holds(self, name: str) -> bool:
+        return self._stored_name(name) in self._shapes
 
     def require(self, shapes: Mapping[str, Sequence[int]], prefix: str = "") -> None:
         """Raise unless these are all the stored tensors that start with `prefix`."""
-        index: Any = TensorReader(self._folder).read_metadata().state_dict_metadata
-        stored = {name: [*tensor.size] for name, tensor in index.items() if name.startswith(prefix)}
-        needed = {name: [*shape] for name, shape in shapes.items()}
+        needed = {self._stored_name(name): [*shape] for name, shape in shapes.items()}
+        skipped = self._untrained_towers() - needed.keys()
+        stored = {
+            name: shape for name, shape in self._shapes.items() if name.startswith(prefix) and name not in skipped
+        }
         for name in sorted(stored.keys() | needed.keys()):
             if stored.get(name) != needed.get(name):
                 raise InputError(
@@ -131,10 +146,22 @@ class CheckpointReader:
                 )
 
     def fill(self, shards: Sequence[Shard]) -> None:
+        planner = _LoadPlanner([replace(shard, name=self._stored_name(shard.name)) for shard in shards])
         try:
-            dcp.load({}, storage_reader=TensorReader(self._folder), planner=_LoadPlanner(shards), no_dist=True)
+            dcp.load({}, storage_reader=TensorReader(self._folder), planner=planner, no_dist=True)
         except dcp.CheckpointException as error:
             raise RunError(f"{self._folder} cannot be loaded: {_cause(error)}") from None
+
+    def _stored_name(self, name: str) -> str:
+        return name.replace(_NESTED, ".", 1) if self._is_text_only else name
+
+    def _untrained_towers(self) -> set[str]:
+        """The tensors that lie beside the language model, if the optimizer has taken no step on any of them."""
+        beside = set() if self._is_text_only else {name for name in self._shapes if _NESTED not in name}
+        beside = {name for name in beside if ".lm_head." not in name}
+        counts = [Shard(name, torch.zeros(()), (), (), torch.float32) for name in beside if name.endswith(".step")]
+        self.fill(counts)
+        return set() if any(count.tensor for count in counts) else beside
 
 
 class _FileWriter(dcp.FileSystemWriter):
@@ -200,29 +227,39 @@ def _cause(error: dcp.CheckpointException) -> str:
     return f"rank {rank}: {cause if isinstance(cause, OSError | RunError) else repr(cause)}"
 
 
-def export_checkpoint(source: Checkpoint, spec: ModelSpec, config: LoraConfig, template: str | None, to: Path) -> None:
-    """Raises Damaged."""
+def export_checkpoint(
+    source: Checkpoint, spec: ModelSpec, config: LoraConfig, template: str | None, to: Path, dtype: str, accept: bool
+) -> None:
+    """Raises Damaged. With `accept`, untrained tensors come from the starting weights as they now are, if at all."""
     with ThreadPoolExecutor(_CHECKERS) as pool:
         found = pool.map(lambda n: check(source.path, source.tensor_files, n, _CHECKERS), range(_CHECKERS))
         for damage in filter(None, found):
             raise Damaged(damage)
-    model = export.skeleton(spec)
+    model, reader, checksum = export.skeleton(spec), CheckpointReader(source.path), source.state.inputs.get("weights")
     if config.rank:
         lora.add_adapters(model, config, torch.float32)
-        adapters = dict(_read(source.path, lora.adapters_of(model)))
+        adapters = dict(_read(reader, lora.adapters_of(model)))
         if config.export == "adapter" and not spec.is_merged:
             export.save_adapter(adapters, spec, config, source.state.config["model"], template, to)
             return
         source.state.require_weights(weights_checksum(spec.folder), spec.folder)
-        starting = weights_of(load_model(spec, torch.float32).requires_grad_(False)).items()
-        weights = export.with_adapters(starting, adapters, spec, config)
+        given = without_frozen_towers(model := load_model(spec, torch.float32).requires_grad_(False), weights_of(model))
+        weights = export.with_adapters(given.items(), adapters, spec, config)
     else:
-        weights = _read(source.path, weights_of(model))
-    export.save_model(weights, spec, template, to)
+        given = {name: tensor for name, tensor in weights_of(model).items() if reader.holds(MODEL + name)}
+        given |= without_frozen_towers(model.requires_grad_(False), weights_of(model))
+        weights = _read(reader, given)
+    whole = export.ModelExport(spec, given, None if accept else checksum, dtype)
+    # Release 0.1 noted no checksum, and its checkpoints export without the starting weights.
+    if whole.gap and checksum and not accept:
+        raise InputError(
+            f"{whole.gap}. Put the starting weights back (from the hub: hf download), or export with what is there "
+            "now: --accept-changes"
+        )
+    whole.write(weights, template, to)
 
 
-def _read(folder: Path, like: Mapping[str, Tensor]) -> export.Weights:
-    reader = CheckpointReader(folder)
+def _read(reader: CheckpointReader, like: Mapping[str, Tensor]) -> export.Weights:
     reader.require({MODEL + name: tuple(tensor.shape) for name, tensor in like.items()}, MODEL)
     for block in by_block(like.items()):
         whole = {name: torch.empty_like(tensor, device="cpu") for name, tensor in block.items()}

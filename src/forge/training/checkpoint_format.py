@@ -54,17 +54,17 @@ class State:
     config: dict[str, Any]
     inputs: dict[str, str | None]
     """The config's `model`, `tokenizer` and `chat_template` as absolute paths, for an export from anywhere; and
-    with LoRA, the checksum of the frozen `weights`."""
+    the checksum of the starting `weights`, which hold all that is not trained."""
     digests: dict[str, Any] = field(default_factory=dict)
     """The digests of the user's code and the data that it was trained with."""
     chat_template: str | None = None
     """The text of the config's `chat_template`, as the file may be edited before an export."""
 
     def require_weights(self, checksum: str, folder: str) -> None:
-        """Adapters would fit any model of the same shape."""
+        """What was trained would fit the frozen weights of any model of the same shape."""
         if self.inputs.get("weights") not in (None, checksum):
             raise InputError(
-                f"the adapters of step {self.step} were trained on other weights than {folder} now holds; "
+                f"step {self.step} was trained on other weights than {folder} now holds; "
                 "put the starting model back there"
             )
 

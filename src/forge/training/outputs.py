@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from forge.config.model import ModelSpec
 from forge.config.schema import LoraConfig, TrainingConfig
 from forge.models import export, lora
 from forge.models.loading import weights_of
+from forge.models.towers import towers_of
 from forge.training.parallel import gathered, held_once, local, shard_of
 from forge.training.world import World
 from forge.weights.buckets import Shard, place
@@ -38,22 +40,32 @@ def own_shards(model: nn.Module, world: World, spec: ModelSpec, config: LoraConf
     return shards
 
 
-def save(model: nn.Module, world: World, spec: ModelSpec, config: TrainingConfig, folder: Path) -> None:
-    """Rank 0 writes the float32 weights, or the adapter, and the tokenizer."""
+def save(
+    model: nn.Module, world: World, spec: ModelSpec, config: TrainingConfig, checksum: str | None, folder: Path
+) -> None:
+    """Rank 0 writes the whole model or the adapter. `checksum` is that of the weights that the run began with."""
     settings = config.trainer.lora
     adapters = dict(gathered(model, world, lora.adapters_of(model)))
     if settings.rank and settings.export == "adapter" and not spec.is_merged:
         if world.rank == 0:
             export.save_adapter(adapters, spec, settings, config.model, config.chat_template, folder)
         return
-    weights = ((lora.plain_name(name), tensor) for name, tensor in gathered(model, world, _base_weights(model)))
+    held = without_frozen_towers(model, _base_weights(model))
+    weights = ((lora.plain_name(name), tensor) for name, tensor in gathered(model, world, held))
     try:
         if world.rank == 0:
-            export.save_model(
-                export.with_adapters(weights, adapters, spec, settings), spec, config.chat_template, folder
-            )
+            whole = export.ModelExport(spec, [*map(lora.plain_name, held)], checksum, config.export_dtype)
+            base = ((name, whole.exact(name, tensor) if adapters else tensor) for name, tensor in weights)
+            whole.write(export.with_adapters(base, adapters, spec, settings), config.chat_template, folder)
     finally:
         deque(weights, maxlen=0)  # No rank is left waiting in a gather, even if the disk is full.
+
+
+def without_frozen_towers(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Checkpoints and exports leave those to the starting model's files."""
+    towers = [tower for tower in towers_of(model).values() if not any(p.requires_grad for p in tower.parameters())]
+    frozen = tuple(f"{name}." for name, module in model.named_modules() if module in towers)
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(frozen)}
 
 
 def _base_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import torch
 
-from forge.config.model import ModelSpec
+from forge.config.model import ModelSpec, weights_checksum
 from forge.config.schema import REFERENCE, TrainingConfig
 from forge.errors import InputError, RunError
 from forge.models import lora
 from forge.models.device import to_device
 from forge.models.loading import weights_of
 from forge.models.packing import MicroBatch, shard_batch
+from forge.models.towers import towers_of
 from forge.models.truncation import distribution_of
 from forge.moe.layers import expert_layer
 from forge.moe.replay import RouterReplay
@@ -26,6 +27,7 @@ from forge.observability.metrics import Records, metric_scope
 from forge.rl.objective import ModelOutput, Objective
 from forge.rl.types import Batch, Group, RankBatch
 from forge.training import checkpoint, outputs, parallel
+from forge.training.checkpoint_format import State
 from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.optimizer import Optimizer, Update
 from forge.training.parallel import shard_of
@@ -46,6 +48,8 @@ class Trainer:
         self._world = world
         self._objective = objective
         self.lm = parallel.load_sharded(spec, config.trainer, world, trained=True, seed=config.seed)
+        self.starting_checksum = weights_checksum(spec.folder) if spec.random_seed is None and not world.rank else None
+        """On rank 0, the checksum of the files that hold the tensors which are not trained."""
         self.passes = Passes(self.lm, config.trainer, world)
         self._reports = world.rank % self.lm.context_size == 0
         """Of ranks that share their micro-batches, and so compute the same loss, the first reports it."""
@@ -195,7 +199,9 @@ class Trainer:
     def state(self) -> list[Shard]:
         """This rank's part of all that a checkpoint holds of the trainer. They are the live tensors, not copies."""
         model, shards = self.lm.model, []
-        for name, weight in (lora.adapters_of(model) or weights_of(model)).items():
+        for name, weight in (
+            lora.adapters_of(model) or outputs.without_frozen_towers(model, weights_of(model))
+        ).items():
             own = shard_of(model, name, weight)
             shards.append(replace(own, name=checkpoint.MODEL + name))
             for key, tensor in self._optimizer.state_of(weight).items() if weight.requires_grad else ():
@@ -205,9 +211,16 @@ class Trainer:
                 )
         return shards
 
+    def resume_from(self, state: State) -> None:
+        """Refuse other starting weights if the passes use them. Otherwise only the export needs the first ones."""
+        if self.starting_checksum:
+            if self._config.trainer.lora.rank or (self._spec.vision == "frozen" and towers_of(self.lm.model)):
+                state.require_weights(self.starting_checksum, self._spec.folder)
+            self.starting_checksum = state.inputs.get("weights") or self.starting_checksum
+
     def export(self, folder: Path) -> None:
-        """Write the float32 weights, or the adapter, and the tokenizer as a Hugging Face folder."""
-        outputs.save(self.lm.model, self._world, self._spec, self._config, folder)
+        """Write the whole model, or the adapter, as a Hugging Face folder."""
+        outputs.save(self.lm.model, self._world, self._spec, self._config, self.starting_checksum, folder)
 
 
 def _require_routing(groups: Sequence[Group]) -> None:
