@@ -35,7 +35,7 @@ def skeleton(spec: ModelSpec) -> Any:
     """The published model on the meta device, with all its towers."""
     config = load_hf_config(replace(spec, fixed_rope=False))
     with torch.device("meta"):
-        model = model_class(config)._from_config(config, dtype=torch.float32)
+        model = model_class(config, spec.trust_remote_code)._from_config(config, dtype=torch.float32)
     model.tie_weights()
     return model.float()
 

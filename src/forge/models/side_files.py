@@ -55,7 +55,10 @@ def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
 def save_tokenizer_and_processor(spec: ModelSpec, template: str | None, folder: Path) -> None:
     """With the chat template that the run used, and the licence. Call it after `save_configs`, if that is called."""
     source, own = (Path(snapshot.model_folder(one)) for one in (spec.folder, spec.tokenizer_folder))
-    tokenizer, is_published = load_tokenizer(spec.tokenizer_folder, template), not template and own == source
+    tokenizer, is_published = (
+        load_tokenizer(spec.tokenizer_folder, template, spec.trust_remote_code),
+        not template and own == source,
+    )
     if is_published:
         _copy(own, folder, [*_TOKENIZER, *tokenizer.vocab_files_names.values(), "chat_template.json"])
     else:
