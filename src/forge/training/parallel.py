@@ -30,7 +30,6 @@ from forge.models.loading import blocks_of, empty_model, give_weights, load_hf_c
 from forge.models.towers import freeze_untrained_towers
 from forge.moe import layers
 from forge.moe.layers import expert_layer
-from forge.training.unused_parameters import drop_unused_gradients, fill_unused_gradients
 from forge.training.world import Mesh, World
 from forge.weights.buckets import Shard, place
 
@@ -115,8 +114,6 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     if world.size > 1 or offloaded:
         _shard(lm, config, world, mesh, dtype, offloaded)
         register_fsdp_forward_method(lm, "calibrate")
-    for block in blocks_of(lm) if trained and world.size > 1 else ():
-        fill_unused_gradients(model, block)
     _allocate(lm, torch.device("cpu") if offloaded else world.device)
     # Random experts are drawn whole, so that they do not depend on the split.
     with layers.loading_own_experts(mesh.splitting_experts if spec.random_seed is None else None):
@@ -209,13 +206,12 @@ def finish_passes(lm: CausalLM) -> None:
             module.reshard()
 
 
-def finish_gradients(lm: CausalLM, world: World) -> None:
+def finish_gradients(lm: CausalLM) -> None:
     """Make split experts' gradients means over all ranks, as the others are. Call it once, after the last pass.
 
     They hold the tokens of every rank, but FSDP2 averages them only over the ranks with the same experts. Its own
     `set_gradient_divide_factor` divides twice where that is one rank (torch 2.13).
     """
-    drop_unused_gradients(lm.model, world)
     for module in lm.modules():
         if (layer := layers.expert_layer(module)) and len(layer.own) < layer.num_experts:
             for parameter in filter(lambda parameter: parameter.requires_grad, module.parameters()):

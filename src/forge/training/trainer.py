@@ -119,7 +119,7 @@ class Trainer:
         if self._replay:
             _require_routing(own.groups)
         results = self._passes_of(own, own.step - 1 if is_first else None)
-        parallel.finish_gradients(self.lm, self._world)
+        parallel.finish_gradients(self.lm)
         if self._replay:
             self._check_replay(self._replay)
         return results
