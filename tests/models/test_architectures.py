@@ -180,7 +180,7 @@ def with_idle_parameters(world, folder, *settings):
     for name, adapter in lora.adapters_of(trainer.lm.model).items():
         keep_own(shard := shard_of(trainer.lm.model, name, adapter), torch.full(shard.full_shape, 0.01))
     trainer.backward(groups)
-    gradients = gradients_of(trainer, world)
+    gradients = {name: one.clone() for name, one in gradients_of(trainer, world).items()}
     trainer.train_step(Batch(1, groups))
     assert all(one.tensor.isfinite().all() for one in trainer.state())
     return gradients

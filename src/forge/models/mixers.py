@@ -197,7 +197,9 @@ class _Mixer:
         arguments.pop("forge_attention", None)
         output = mixing.each_sequence(MixerCall(self, arguments))
         if output.requires_grad:  # A short sequence may leave weights unused, and all ranks must reduce the same ones.
-            output = output + sum(one.flatten()[:0].sum() for one in self.module.parameters() if one.requires_grad)
+            # No sequence uses an indexer's, and with a gradient of zeros weight decay would shrink them.
+            used = (one for name, one in self.module.named_parameters() if one.requires_grad and "indexer" not in name)
+            output = output + sum(one.flatten()[:0].sum() for one in used)
         return output if self.further_outputs is None else (output, *[None] * self.further_outputs)
 
     def _in_place(self, mixing: Mixing, arguments: Mapping[str, Any]) -> Any:
