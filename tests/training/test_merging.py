@@ -14,8 +14,10 @@ from forge.cli import main
 from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.errors import InputError
 from forge.models.loading import load_model
+from forge.models.stored import stored_tensors
 from forge.training.merging import merge
 from tests import plain, tiny
+from tests.families import FAMILIES
 from tests.run.command import Command, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -88,6 +90,18 @@ def test_the_merged_model_has_pefts_log_probs_and_is_untied_only_if_it_must_be(m
     torch.testing.assert_close(scores(model := merged(tmp_path, base)), expected, atol=1e-4, rtol=0)
     assert (expected - scores(plain.load(base))).abs().max() > 0.01
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gpt_oss"])
+def test_the_merged_model_keeps_all_else_of_a_multimodal_or_quantized_base(tmp_path, family):
+    """Qwen3.5's adapter is made for its language model alone, and Gemma's also for its tower."""
+    base = FAMILIES[family](tmp_path / "base", tiny.tokenizer())
+    twin = FAMILIES[family](tmp_path / "twin", tiny.tokenizer(), quantized=False) if family == "gpt_oss" else base
+    expected = scores(save_adapter(twin, tmp_path / "adapter", peft.LoraConfig(target_modules=["q_proj"])))
+    torch.testing.assert_close(scores(merged(tmp_path / "adapter", base)), expected, atol=1e-4, rtol=0)
+    folder = tmp_path / "adapter/merged"
+    assert stored_tensors(str(folder)).keys() == stored_tensors(twin).keys()
+    assert {path.name for path in Path(base).iterdir()} <= {path.name for path in folder.iterdir()}
 
 
 def test_an_adapter_with_added_tokens_gets_a_larger_vocabulary(model_folder, tmp_path):

@@ -72,7 +72,7 @@ class ModelExport:
         """`weights` are whole and in the model's order. They are written even if there is a `gap`."""
         with writing(folder) as folder:
             blocks = map(self._converted, chain(by_block(weights), by_block(self._drawn())))
-            _save_weights(chain(blocks, self._carried()), folder)
+            save_weights(chain(blocks, self._carried()), folder)
             side_files.save_configs(self._model, self._spec, str(self._dtype).removeprefix("torch."), folder)
             side_files.save_tokenizer_and_processor(self._spec, template, folder)
             if self.gap:
@@ -161,7 +161,7 @@ def writing(folder: Path) -> Iterator[Path]:
         raise
 
 
-def _save_weights(blocks: Iterable[dict[str, Tensor]], folder: Path) -> None:
+def save_weights(blocks: Iterable[dict[str, Tensor]], folder: Path) -> None:
     written: list[dict[str, int]] = []
     for tensors in _files(blocks):
         save_file(tensors, folder / f"part-{len(written)}", {"format": "pt"})

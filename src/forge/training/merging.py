@@ -2,34 +2,54 @@
 
 import shutil
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from forge.config.input_files import MERGED_FROM
 from forge.config.model import ModelSpec
 from forge.errors import InputError
-from forge.models.export import writing
-from forge.models.loading import load_model
+from forge.models.export import save_weights, writing
+from forge.models.layout import Layout
+from forge.models.loading import by_block, load_model, weights_of
+from forge.models.stored import stored_tensors
+from forge.models.towers import language_model_in
 from forge.training.checkpoint_format import sync
 from forge.training.optimizer import round_stochastically
 
 _PROBE_TOKENS, _TOLERANCE = 32, 1e-3
+_NOT_COPIED = (
+    "*.safetensors",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.gguf",
+    "*.h5",
+    "*.msgpack",
+    "*.onnx",
+    "*.index.json",
+    "hf_quant*",
+)
 
 
 @torch.no_grad()
 def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code: bool = False) -> None:
     """Write the merged model to `folder` in float32, and to its `bfloat16/` for runs that compute in that."""
     torch.manual_seed(0)
-    wrapped = _load(
-        adapter, ModelSpec(base, base, fixed_rope=False, vision="trained", trust_remote_code=trust_remote_code)
-    )
+    spec = ModelSpec(base, base, fixed_rope=False, vision="trained", trust_remote_code=trust_remote_code)
+    model = load_model(spec, torch.float32)
+    wrapped = _adapted(model, adapter)
     tokens = torch.randint(wrapped.get_input_embeddings().weight.shape[0], (1, _PROBE_TOKENS))
     expected = _logprobs(wrapped, tokens)
-    model = _merge_untied(wrapped)
+    merged = _merge_untied(wrapped)
+    model.set_output_embeddings(merged.get_output_embeddings())
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = merged.config.tie_word_embeddings
     # The median, since rounding may send one token to another expert.
     if not (gap := (_logprobs(model, tokens) - expected).abs().median()) < _TOLERANCE:
         raise InputError(f"peft's merge of it computes something else: log-probs differ by {gap:.2g}")
@@ -44,11 +64,17 @@ def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code:
         sync(path)
 
 
-def _load(adapter: str, base: ModelSpec) -> Any:
-    model = load_model(base, torch.float32)
+def _adapted(model: Any, adapter: str) -> Any:
+    weights = peft.load_peft_weights(adapter, "cpu")
+    language_model = language_model_in(model.base_model)
+    if language_model and any(name.startswith("base_model.model.model.layers.") for name in weights):
+        # AutoModelForCausalLM gives only the language model of Qwen3.5 and others, so adapters have its names.
+        with torch.device("meta"):
+            alone = AutoModelForCausalLM.from_config(model.config.get_text_config())
+        alone.model, alone.lm_head, model = language_model, model.get_output_embeddings(), alone
     # An adapter that was trained with added tokens holds the whole of its larger embedding.
     path = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-    for name, tensor in peft.load_peft_weights(adapter, "cpu").items():
+    for name, tensor in weights.items():
         if name.replace(".base_layer.", ".").endswith(f".{path}.weight"):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
     return peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu", strict_adapter_check="error").eval()
@@ -74,10 +100,18 @@ def _logprobs(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _save(model: Any, base: str, folder: Path) -> None:
+    """As the base is stored, with the tensors that the model lacks and the other files, for a run's export to keep."""
+    dtype = model.get_input_embeddings().weight.dtype
+    layout = Layout(model, stored := stored_tensors(base, dtype))
+    own = map(layout.as_stored, by_block(weights_of(model).items()))
+    others = ({name: tensor[...]} for name, tensor in stored.items() if name not in layout.targets)
     with writing(folder) as path:
-        model.save_pretrained(path)
-        if (original := Path(base, "generation_config.json")).is_file():
-            shutil.copyfile(original, path / original.name)
+        save_weights(({name: t.clone() for name, t in block.items()} for block in chain(own, others)), path)
+        for file in Path(base).iterdir():
+            if file.is_file() and not any(map(file.match, _NOT_COPIED)):
+                shutil.copyfile(file, path / file.name)
+        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
+        model.config.save_pretrained(path)
 
 
 if __name__ == "__main__":
