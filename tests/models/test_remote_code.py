@@ -46,6 +46,11 @@ import transformers
 class LoudConfig(transformers.LlamaConfig):
     model_type = "loud"
 
+class LoudModel(transformers.LlamaModel):
+    config_class = LoudConfig
+
+transformers.AutoModel.register(LoudConfig, LoudModel, exist_ok=True)
+
 class Loud:
     def __init__(self, config):
         super().__init__(config)

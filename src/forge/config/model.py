@@ -22,10 +22,11 @@ from forge.config.schema import Config, LoraConfig
 from forge.config.weight_files import refuse_unsupported_quantization
 from forge.errors import InputError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 LICENCE_FILES = ["[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "USE_POLICY*", "COPYING*"]
 INCOMPLETE = "INCOMPLETE.txt"
 """The file that marks an export which lacks untrained tensors."""
+_SIDE_FILES = ["*.py", *LICENCE_FILES]
 _WEIGHT_FILES = ["*.safetensors", "pytorch_model*.bin"]
 _ADAPTER_CONFIG, _ADAPTER_FILES = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
 _TOKENIZER_FILES = ["tokenizer*", "vocab.*", "*.model", "*.tiktoken"]
@@ -107,8 +108,7 @@ def _find_whole(key: str, name: str, with_weights: bool, revision: str | None = 
     folder = _fetch(key, name, _SMALL_FILES, revision)
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}={name} has no config.json")
-    with suppress(InputError):  # Offline, the cache may lack the licence, which only an export uses.
-        _fetch(key, name, LICENCE_FILES, revision)
+    _fetch_side_files(key, name, revision)
     if with_weights:
         refuse_unsupported_quantization(f"{key}={name}", read_model_config(str(folder)))
     if with_weights and not any(any(_fetch(key, name, [files], revision).glob(files)) for files in _WEIGHT_FILES):
@@ -179,6 +179,7 @@ def find_tokenizer(name: str) -> str:
     """An adapter that has no tokenizer takes its base model's."""
     folder = _fetch("tokenizer", name, _SMALL_FILES)
     if any(any(folder.glob(files)) for files in _TOKENIZER_FILES):
+        _fetch_side_files("tokenizer", name)
         return str(folder)
     if (folder / _ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
         return find_tokenizer(find_model(name, with_weights=False))
@@ -250,6 +251,11 @@ def weights_checksum(folder: str) -> str:
     return digest.hexdigest()
 
 
+def _fetch_side_files(key: str, name: str, revision: str | None = None) -> None:
+    with suppress(InputError):  # Offline, the cache may lack the code and the licence, which most runs do without.
+        _fetch(key, name, _SIDE_FILES, revision)
+
+
 def _fetch(key: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
     if (path := expanded(name)).is_dir():
         return path.resolve()
@@ -260,7 +266,7 @@ def _fetch(key: str, name: str, patterns: list[str], revision: str | None = None
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     # Only weights take long enough for a progress bar, and only a terminal can show one.
-    quiet = patterns in (_SMALL_FILES, LICENCE_FILES) or not sys.stderr.isatty()
+    quiet = patterns in (_SMALL_FILES, _SIDE_FILES) or not sys.stderr.isatty()
     try:
         (disable_progress_bars if quiet else enable_progress_bars)()
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
