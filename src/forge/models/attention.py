@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from forge.models.attention_kernels import Blockwise, Flash, Tile, joined, run, tiles_of
+from forge.models.attention_kernels import Blockwise, Flash, Tile, bias_of, joined, run, tiles_of
 from forge.models.device import to_device
 from forge.models.packing import Span
 
 IMPLEMENTATION = "forge"
-_JOINED_PRODUCTS = 1 << 21  # Queries x queries x heads x dim that take a CPU about as long as a call's overhead.
+_JOINED_PRODUCTS = 1 << 20  # Queries x queries x heads x dim that take a CPU about as long as a call's overhead.
 _JOINED_KEYS = 256  # A joined tile's mask is kept, so it must not grow with the prefix.
 
 
@@ -77,27 +77,6 @@ def visible_keys(query_positions: Tensor, keys: int, window: int | None) -> Tens
     """[..., keys]: which of the positions 0 to `keys` - 1 each query may see."""
     distance = query_positions[..., None] - torch.arange(keys, device=query_positions.device)
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
-
-
-def attend_sequence(
-    query: Tensor, key: Tensor, value: Tensor, layer: Layer, extra_visible: Tensor | None = None
-) -> Tensor:
-    """Attention over one sequence of text: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out.
-
-    The queries are the last of the ordinary keys. With `extra_visible`, bool [queries, extra], the last `extra` keys
-    are further ones, which each query sees as it says.
-    """
-    query, key, value = map(_by_token, (query, key, value))
-    visible = query.new_empty(len(query), 0, dtype=torch.bool) if extra_visible is None else extra_visible
-    keys, extra = torch.arange(len(key), device=key.device).tensor_split([len(key) - visible.shape[1]])
-
-    def tiles(query: Tensor) -> Iterator[Tile]:
-        stop = 0
-        for own, bias in tiles_of(query, keys, len(query), layer.window):
-            start, stop = stop, stop + len(bias)
-            yield Tile(torch.cat([own, extra]), torch.cat([bias, visible[start:stop].to(bias.dtype).log()], dim=1))
-
-    return run(Blockwise(tiles, layer.scale, layer.softcap), query, key, value, layer.sinks)[None]
 
 
 def _by_token(tensor: Tensor) -> Tensor:
@@ -169,7 +148,8 @@ class PackedAttention:
             pieces = self._joined[kind] = []
             rows = math.isqrt(_JOINED_PRODUCTS // query[0].numel())
             for place, runs in groupby(self._runs_of(layer.blocks), lambda one: one.shared_tile(rows)):
-                pieces += runs if place is None else [joined(list(_tiles(runs, layer.window, query)))]
+                own = list(runs)
+                pieces += own if place is None else [joined(list(_tiles(own, layer.window, query)))]
         return self._joined[kind]
 
 
@@ -229,10 +209,10 @@ class MaskRequest:
         """Gemma 4 takes the rows of the tokens that it wants logits for, which are all of them."""
         return self
 
-    def build(self, implementation: str, rows: int, queries: range, keys: int, first_key: int) -> Any:
-        """The mask itself, as that implementation of attention takes it, for sequences without padding."""
+    def build(self, implementation: str, queries: range, keys: int, first_key: int) -> Tensor:
+        """The mask itself, as that implementation of attention takes it, for one sequence without padding."""
         sizes = {"q_length": len(queries), "q_offset": queries.start, "kv_length": keys, "kv_offset": first_key}
-        whole = {"batch_size": rows, "attention_mask": None, "allow_is_causal_skip": False}
+        whole = {"batch_size": 1, "attention_mask": None, "allow_is_causal_skip": False}
         return AttentionMaskInterface()[implementation](**self._arguments | sizes | whole)
 
 
