@@ -311,7 +311,7 @@ class LoraConfig:
     alpha: float | None = key(None, POSITIVE)
     """An adapter's output is scaled by alpha / rank. Default: twice the rank."""
     target_modules: list[str] = key(list)
-    """The linear layers that get one, by the ends of their names. Default: all but the head and the routers."""
+    """The linear layers that get one, by the ends of their names. Default: those of the language model's blocks."""
     experts: bool = False
     """Give each routed expert adapters too."""
     sync: str = key("auto", ("adapter", "auto", "merged"), may_change=True)
