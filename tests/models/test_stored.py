@@ -50,7 +50,10 @@ def with_tensors(source, tmp_path, changed, declared=None):
 
 
 def by_transformers(folder, config):
-    return weights_of(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config))
+    """transformers 5.17 leaves some weights in bfloat16."""
+    return weights_of(
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config).float()
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "deepseek_v4", "llama_modelopt_fp8"])
@@ -66,7 +69,7 @@ def test_a_published_checkpoint_equals_its_full_precision_twin(tmp_path, family)
         theirs = by_transformers(
             folder, (Mxfp4Config if family == "gpt_oss" else FineGrainedFP8Config)(dequantize=True)
         )
-        assert_equal(loaded(folder), {name: t.float() if t.is_floating_point() else t for name, t in theirs.items()})
+        assert_equal(loaded(folder), theirs)
 
 
 def test_deepseek_v4s_packed_experts_and_exponent_scales_are_read_as_transformers_reads_them(tmp_path):
