@@ -218,7 +218,7 @@ def untrusted_code(what: str) -> InputError:
 def read_model_config(folder: str) -> dict[str, Any]:
     """The language model's part of `config.json`, without importing transformers."""
     config = read_json(Path(snapshot.model_folder(folder), "config.json"))
-    text = next((config[key] for key in _TEXT_CONFIGS if isinstance(config.get(key), dict)), {})
+    text: dict[str, Any] = next((config[key] for key in _TEXT_CONFIGS if isinstance(config.get(key), dict)), {})
     # A section that lists every key has null for those that only the whole config sets, such as the stop ids.
     own = {key: value for key, value in text.items() if value is not None or key not in config}
     settings = config | own | {key: config[key] for key in _OF_THE_WHOLE if config.get(key)}

@@ -6,6 +6,7 @@ It needs no torch, so a scheme that cannot be dequantized is refused before any 
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class Quantized:
         return self.codes.dtype not in _FP8_TYPES
 
 
-def unsupported_quantization(settings: dict[str, Any]) -> str | None:
+def unsupported_quantization(settings: Mapping[str, Any]) -> str | None:
     """The scheme that a config.json declares, if it cannot be dequantized."""
     if not (declared := settings.get("quantization_config")):
         return None
@@ -81,7 +82,7 @@ def list_weights(folder: str, settings: dict[str, Any]) -> dict[str, Entry | Qua
     scales = {one.scales.name for one in found.values() if isinstance(one, Quantized)}
     if scales or declared:
         scales |= set(filter(_ACTIVATION_SCALE.search, entries))
-    weights = {}
+    weights: dict[str, Entry | Quantized] = {}
     for name, one in found.items():
         if isinstance(one, Quantized):
             weights[name.removesuffix("_blocks")] = one
