@@ -40,7 +40,8 @@ class TokenSplit:
             own, counts = self.heads(query.shape[1], "attention heads")
             if layer.sinks is not None:
                 layer = replace(layer, sinks=layer.sinks[own])
-            return self.by_tokens(attend(*(self.by_heads(one, counts) for one in (query, key, value)), layer), counts)
+            query, key, value = (self.by_heads(one, counts) for one in (query, key, value))
+            return self.by_tokens(attend(query, key, value, layer), counts)
 
         return attention
 

@@ -198,8 +198,9 @@ class TokenTree:
             options = {
                 "initial_state": None if state is None else runs.starts(level, state),
                 "output_final_state": True,
+                "cu_seqlens": bounds[level][0],
+                "cu_seqlens_cpu": bounds[level][1],
             }
-            options |= dict(zip(("cu_seqlens", "cu_seqlens_cpu"), bounds[level], strict=True))
             if inputs.beta is None:
                 output, state = chunk_simple_gla(*given, scale=1.0, **options)
             else:
