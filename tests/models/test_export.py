@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from forge.cli import main
+from forge.config.model import ModelSpec
 from forge.errors import InputError
 from forge.models import lora
 from forge.models.loading import load_model, weights_of
@@ -21,6 +22,7 @@ from forge.observability import metrics
 from forge.rl.types import Batch
 from forge.training import checkpoint
 from forge.training import checkpoint_format as disk
+from forge.training.merging import merge
 from forge.training.world import World
 from tests import plain, tiny
 from tests.families import FAMILIES, word_tokenizer
@@ -131,6 +133,15 @@ def test_an_adapter_fits_the_published_class_and_merges_into_its_layout(family):
     assert files_in("own") == files_in("merged")
 
 
+def test_a_run_that_starts_from_an_adapter_exports_in_the_layout_of_its_base():
+    trainer, _ = changed(start := publish("gemma4_e"), LORA)
+    trainer.export(Path("adapter"))
+    merge("adapter", start, merged := Path("merged").absolute(), "digest")
+    Trainer(tiny.config(), ModelSpec(str(merged), start, max_tokens=32), ALONE).export(Path("own"))
+    assert_scores_as(trainer, load_published("own")[0])
+    assert (tensors_in("own").keys(), files_in("own").keys()) == (tensors_in(start).keys(), files_in(start).keys())
+
+
 def test_a_run_in_bfloat16_exports_frozen_weights_unrounded():
     tensors, name = tensors_in(start := publish("llama3_2")), "model.norm.weight"
     save_file(tensors := tensors | {name: torch.rand(64)}, "start/model.safetensors")
@@ -215,11 +226,11 @@ def test_without_the_starting_weights_the_trained_ones_are_kept_and_the_gap_is_n
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4_e"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4"])
 def test_a_checkpoint_of_the_class_that_release_0_1_loaded_resumes_and_exports(family, rank):
     """That is Qwen3.5's text-only class, and Gemma with towers, which had adapters and moments but no gradient."""
     model = plain.load(start := publish(family))
-    targets = ["up_proj", *(["fc1"] if family == "gemma3" else ["up_proj.linear"] if family == "gemma4_e" else [])]
+    targets = ["up_proj", *(["fc1"] if family == "gemma3" else ["up_proj.linear"] if family == "gemma4" else [])]
     if rank:
         linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
         settings = peft.LoraConfig(r=2, lora_alpha=4, target_modules=[n for n in linear if n.endswith(tuple(targets))])

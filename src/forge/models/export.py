@@ -31,9 +31,11 @@ _SENSITIVE = ("e_score_correction_bias", "expert_bias", "A_log", "dt_bias")
 Weights = Iterable[tuple[str, Tensor]]
 
 
-def skeleton(spec: ModelSpec) -> Any:
+def skeleton(spec: ModelSpec, **changes: Any) -> Any:
     """The published model on the meta device, with all its towers."""
     config = load_hf_config(replace(spec, fixed_rope=False))
+    for part in (config, config.get_text_config()):
+        part.update(changes)
     with torch.device("meta"):
         model = model_class(config, spec.trust_remote_code)._from_config(config, dtype=torch.float32)
     model.tie_weights()
@@ -43,12 +45,19 @@ def skeleton(spec: ModelSpec) -> Any:
 class ModelExport:
     """Joins a run's weights with the starting model's other tensors, and writes them as that model is stored."""
 
-    def __init__(self, spec: ModelSpec, given: Collection[str], checksum: str | None, dtype: str) -> None:
-        """`given` names the run's weights. `checksum` is the starting weights', if known. `dtype` is `export_dtype`."""
-        self._spec, self._model = spec, skeleton(spec)
+    def __init__(
+        self, spec: ModelSpec, given: Collection[str], checksum: str | None, dtype: str, **changes: Any
+    ) -> None:
+        """`given` names the run's weights. `checksum` is that of the starting weights, if it is known.
+
+        `dtype` is a value of `export_dtype`, and `changes` are made to the config.
+        """
+        self._spec, self._changes, self._model = spec, changes, skeleton(spec, **changes)
         self._absent = weights_of(self._model).keys() - set(given)
         self._stored, self._fault = _starting_tensors(spec, checksum)
         self._layout = Layout(self._model, self._stored)
+        buffers = dict(self._model.named_buffers())
+        self._sensitive = {*_SENSITIVE, *buffers, *(self._model._keep_in_fp32_modules_strict or ())}
         sizes: Counter[torch.dtype] = Counter()
         for tensor in self._stored.values():
             sizes[tensor.dtype if isinstance(tensor, Tensor) else torch.bfloat16] += torch.Size(tensor.shape).numel()
@@ -68,13 +77,16 @@ class ModelExport:
         cause = self._fault or f"the weights in {self._spec.folder} do not hold them"
         return f"untrained tensors ({', '.join(parts)}) cannot be carried over, as {cause}" if parts else None
 
-    def write(self, weights: Weights, template: str | None, folder: Path) -> None:
+    def write(self, weights: Weights, template: str | None, folder: Path, with_tokenizer: bool = True) -> None:
         """`weights` are whole and in the model's order. They are written even if there is a `gap`."""
         with writing(folder) as folder:
             blocks = map(self._converted, chain(by_block(weights), by_block(self._drawn())))
             _save_weights(chain(blocks, self._carried()), folder)
-            side_files.save_configs(self._model, self._spec, str(self._dtype).removeprefix("torch."), folder)
-            side_files.save_tokenizer_and_processor(self._spec, template, folder)
+            dtype = str(self._dtype).removeprefix("torch.")
+            side_files.save_configs(self._model, self._spec, dtype, self._changes, folder)
+            side_files.save_processor_and_licence(self._spec, folder)
+            if with_tokenizer:
+                side_files.save_tokenizer(self._spec, template, folder)
             if self.gap:
                 (folder / INCOMPLETE).write_text(
                     "Untrained tensors of the starting model are missing from this export.\n"
@@ -124,7 +136,7 @@ class ModelExport:
         if stored is not None and self._published.itemsize == 2:
             is_wide = isinstance(stored, Tensor) and stored.dtype == torch.float32
         else:
-            is_wide = any(part in name for part in (*(self._model._keep_in_fp32_modules_strict or ()), *_SENSITIVE))
+            is_wide = any(part in self._layout.targets.get(name, name) for part in self._sensitive)
         return torch.float32 if is_wide else self._dtype
 
 
@@ -228,4 +240,5 @@ def save_adapter(
     with writing(folder) as folder:
         wrapped.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
-        side_files.save_tokenizer_and_processor(spec, template, folder)
+        side_files.save_processor_and_licence(spec, folder)
+        side_files.save_tokenizer(spec, template, folder)

@@ -14,7 +14,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from forge.config import snapshot
-from forge.config.model import LICENCE_FILES, ModelSpec
+from forge.config.model import LICENCE_FILES, ModelSpec, read_json
 from forge.data.chat_format import find_turn_end
 from forge.data.tokenizer import load_tokenizer
 
@@ -29,10 +29,12 @@ _DTYPES = ("dtype", "torch_dtype")
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+([\w, ]+))", re.MULTILINE)
 
 
-def save_configs(model: Any, spec: ModelSpec, dtype: str, folder: Path) -> None:
-    """The generation config, and `config.json` with no other change than how the weights are stored."""
+def save_configs(model: Any, spec: ModelSpec, dtype: str, changes: dict[str, Any], folder: Path) -> None:
+    """The generation config, and `config.json` with no other change than `changes` and how the weights are stored."""
     source = Path(snapshot.model_folder(spec.folder))
-    config = _retyped(json.loads((source / "config.json").read_bytes()), dtype)
+    config = _retyped(read_json(source / "config.json"), dtype)
+    for part in (config, config.get("text_config") or {}):
+        part.update(changes)
     if not config.keys() & _DTYPES:
         config["dtype"] = dtype
     if type(model).__name__ not in (config.get("architectures") or ()):  # It named a base model, or nothing.
@@ -52,23 +54,25 @@ def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     }
 
 
-def save_tokenizer_and_processor(spec: ModelSpec, template: str | None, folder: Path) -> None:
-    """With the chat template that the run used, and the licence. Call it after `save_configs`, if that is called."""
-    source, own = (Path(snapshot.model_folder(one)) for one in (spec.folder, spec.tokenizer_folder))
-    tokenizer, is_published = (
-        load_tokenizer(spec.tokenizer_folder, template, spec.trust_remote_code),
-        not template and own == source,
-    )
-    if is_published:
-        _copy(own, folder, [*_TOKENIZER, *tokenizer.vocab_files_names.values(), "chat_template.json"])
-    else:
-        tokenizer.save_pretrained(folder)
-    _copy_code(own, folder, json.loads(path.read_bytes()) if (path := own / _TOKENIZER[0]).is_file() else {})
+def save_processor_and_licence(spec: ModelSpec, folder: Path) -> None:
+    source = Path(snapshot.model_folder(spec.folder))
     _copy(source, folder, LICENCE_FILES)
     for path in _copy(source, folder, _PROCESSOR):
-        _copy_code(source, folder, settings := json.loads(path.read_bytes()))
-        if not is_published and settings.pop("chat_template", None):  # A processor would prefer it to the run's.
-            path.write_text(json.dumps(settings, indent=2))
+        _copy_code(source, folder, read_json(path))
+
+
+def save_tokenizer(spec: ModelSpec, template: str | None, folder: Path) -> None:
+    """With the chat template that the run used. It comes last, as it corrects the other files."""
+    source = Path(snapshot.model_folder(spec.tokenizer_folder))
+    tokenizer = load_tokenizer(spec.tokenizer_folder, template, spec.trust_remote_code)
+    if template or spec.tokenizer_folder != spec.folder:  # Copied, it might take its class from another config.json.
+        tokenizer.save_pretrained(folder)
+        if (path := folder / _PROCESSOR[0]).is_file() and (settings := read_json(path)).pop("chat_template", None):
+            path.write_text(json.dumps(settings, indent=2))  # A processor would prefer that template to the run's.
+    else:
+        _copy(source, folder, [*_TOKENIZER, *tokenizer.vocab_files_names.values(), "chat_template.json"])
+    if (path := source / _TOKENIZER[0]).is_file():
+        _copy_code(source, folder, read_json(path))
     if (path := folder / "generation_config.json").is_file():
         _stop_at_end_of_turn(tokenizer, path)
 

@@ -1,6 +1,5 @@
 """Merges a peft adapter into its base model. `find_model` runs it as a program, and shows the last line of an error."""
 
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from torch import Tensor, nn
 from forge.config.input_files import MERGED_FROM
 from forge.config.model import ModelSpec
 from forge.errors import InputError
-from forge.models.export import writing
-from forge.models.loading import load_model
+from forge.models.export import ModelExport
+from forge.models.loading import load_hf_config, load_model, weights_of
 from forge.training.checkpoint_format import sync
 from forge.training.optimizer import round_stochastically
 
@@ -24,9 +23,8 @@ _PROBE_TOKENS, _TOLERANCE = 32, 1e-3
 def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code: bool = False) -> None:
     """Write the merged model to `folder` in float32, and to its `bfloat16/` for runs that compute in that."""
     torch.manual_seed(0)
-    wrapped = _load(
-        adapter, ModelSpec(base, base, fixed_rope=False, vision="trained", trust_remote_code=trust_remote_code)
-    )
+    spec = ModelSpec(base, base, fixed_rope=False, vision="trained", trust_remote_code=trust_remote_code)
+    wrapped = _load(adapter, spec)
     tokens = torch.randint(wrapped.get_input_embeddings().weight.shape[0], (1, _PROBE_TOKENS))
     expected = _logprobs(wrapped, tokens)
     model = _merge_untied(wrapped)
@@ -34,11 +32,11 @@ def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code:
     if not (gap := (_logprobs(model, tokens) - expected).abs().median()) < _TOLERANCE:
         raise InputError(f"peft's merge of it computes something else: log-probs differ by {gap:.2g}")
 
-    _save(model, base, folder)
+    _save(model, spec, "float32", folder)
     # Most of an adapter's changes to a bfloat16 weight are below half its spacing, and a cast would undo them all.
     for parameter in model.parameters():
         parameter.data = round_stochastically(parameter.data, torch.default_generator).bfloat16()
-    _save(model, base, folder / "bfloat16")
+    _save(model, spec, "bfloat16", folder / "bfloat16")
     (folder / MERGED_FROM).write_text(digest)
     for path in (*folder.rglob("*"), folder):
         sync(path)
@@ -73,11 +71,15 @@ def _logprobs(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, use_cache=False).logits.log_softmax(-1)
 
 
-def _save(model: Any, base: str, folder: Path) -> None:
-    with writing(folder) as path:
-        model.save_pretrained(path)
-        if (original := Path(base, "generation_config.json")).is_file():
-            shutil.copyfile(original, path / original.name)
+def _save(model: Any, base: ModelSpec, dtype: str, folder: Path) -> None:
+    """In the layout of the base model and with its other tensors, since a run's export takes those from here."""
+    weights, published = weights_of(model), load_hf_config(base)
+    changes: dict[str, Any] = {}
+    if getattr(published, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
+        changes["tie_word_embeddings"] = False
+    if (size := model.config.get_text_config().vocab_size) != published.get_text_config().vocab_size:
+        changes["vocab_size"] = size
+    ModelExport(base, weights, None, dtype, **changes).write(weights.items(), None, folder, with_tokenizer=False)
 
 
 if __name__ == "__main__":
