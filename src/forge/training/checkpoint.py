@@ -110,16 +110,16 @@ def _check_index(index: Any, files: Collection[str]) -> None:
 
 
 def load(folder: Path, shards: Sequence[Shard]) -> None:
-    """Fill `shards` in place, with no collective. They must name all stored tensors, but for untrained towers'."""
+    """Fill `shards` in place, with no collective. They must name all stored tensors, but for those never trained."""
     reader = CheckpointReader(folder)
     reader.require({shard.name: shard.full_shape for shard in shards})
     reader.fill(shards)
 
 
 class CheckpointReader:
-    """It migrates the checkpoints that release 0.1 wrote of multimodal models.
+    """It migrates the checkpoints that release 0.1 wrote.
 
-    Those name the tensors as a text-only class does, or hold towers and moments for them that no step has changed.
+    They may have the names of a multimodal model's text-only class, or towers and adapters that got no gradient.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -134,7 +134,7 @@ class CheckpointReader:
     def require(self, shapes: Mapping[str, Sequence[int]], prefix: str = "") -> None:
         """Raise unless these are all the stored tensors that start with `prefix`."""
         needed = {self._stored_name(name): [*shape] for name, shape in shapes.items()}
-        skipped = self._untrained_towers() - needed.keys()
+        skipped = self._never_trained(needed)
         stored = {
             name: shape for name, shape in self._shapes.items() if name.startswith(prefix) and name not in skipped
         }
@@ -155,13 +155,18 @@ class CheckpointReader:
     def _stored_name(self, name: str) -> str:
         return name.replace(_NESTED, ".", 1) if self._is_text_only else name
 
-    def _untrained_towers(self) -> set[str]:
-        """The tensors that lie beside the language model, if the optimizer has taken no step on any of them."""
-        beside = set() if self._is_text_only else {name for name in self._shapes if _NESTED not in name}
-        beside = {name for name in beside if ".lm_head." not in name}
-        counts = [Shard(name, torch.zeros(()), (), (), torch.float32) for name in beside if name.endswith(".step")]
-        self.fill(counts)
-        return set() if any(count.tensor for count in counts) else beside
+    def _never_trained(self, needed: Collection[str]) -> set[str]:
+        """Towers and adapters that are not `needed`, with their moments, if the optimizer has stepped none of them."""
+        spare = {
+            name.removeprefix(MODEL)
+            for name in self._shapes.keys() - needed
+            if name.startswith(MODEL) and (lora.is_adapter(name) or not (self._is_text_only or _NESTED in name))
+        }
+        moments = {name for name in self._shapes if name.rpartition(".")[0].removeprefix(OPTIMIZER) in spare}
+        counts = [Shard(name, torch.zeros(()), (), (), torch.float32) for name in moments if name.endswith(".step")]
+        if counts:
+            self.fill(counts)
+        return set() if any(count.tensor for count in counts) else moments | {MODEL + name for name in spare}
 
 
 class _FileWriter(dcp.FileSystemWriter):
