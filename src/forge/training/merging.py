@@ -7,12 +7,14 @@ from typing import Any
 import peft
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from forge.config.input_files import MERGED_FROM
 from forge.config.model import ModelSpec
 from forge.errors import InputError
 from forge.models.export import ModelExport
 from forge.models.loading import load_hf_config, load_model, weights_of
+from forge.models.towers import language_model_in
 from forge.training.checkpoint_format import sync
 from forge.training.optimizer import round_stochastically
 
@@ -24,10 +26,14 @@ def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code:
     """Write the merged model to `folder` in float32, and to its `bfloat16/` for runs that compute in that."""
     torch.manual_seed(0)
     spec = ModelSpec(base, base, fixed_rope=False, vision="trained", trust_remote_code=trust_remote_code)
-    wrapped = _load(adapter, spec)
+    model = load_model(spec, torch.float32)
+    wrapped = _adapted(model, adapter)
     tokens = torch.randint(wrapped.get_input_embeddings().weight.shape[0], (1, _PROBE_TOKENS))
     expected = _logprobs(wrapped, tokens)
-    model = _merge_untied(wrapped)
+    merged = _merge_untied(wrapped)
+    model.set_output_embeddings(merged.get_output_embeddings())
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = merged.config.tie_word_embeddings
     # The median, since rounding may send one token to another expert.
     if not (gap := (_logprobs(model, tokens) - expected).abs().median()) < _TOLERANCE:
         raise InputError(f"peft's merge of it computes something else: log-probs differ by {gap:.2g}")
@@ -42,11 +48,17 @@ def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code:
         sync(path)
 
 
-def _load(adapter: str, base: ModelSpec) -> Any:
-    model = load_model(base, torch.float32)
+def _adapted(model: Any, adapter: str) -> Any:
+    weights = peft.load_peft_weights(adapter, "cpu")
+    language_model = language_model_in(model.base_model)
+    if language_model and any(name.startswith("base_model.model.model.layers.") for name in weights):
+        # AutoModelForCausalLM gives only the language model of Qwen3.5 and others, so adapters have its names.
+        with torch.device("meta"):
+            alone = AutoModelForCausalLM.from_config(model.config.get_text_config())
+        alone.model, alone.lm_head, model = language_model, model.get_output_embeddings(), alone
     # An adapter that was trained with added tokens holds the whole of its larger embedding.
     path = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-    for name, tensor in peft.load_peft_weights(adapter, "cpu").items():
+    for name, tensor in weights.items():
         if name.replace(".base_layer.", ".").endswith(f".{path}.weight"):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
     return peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu", strict_adapter_check="error").eval()
