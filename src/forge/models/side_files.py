@@ -69,12 +69,18 @@ def save_tokenizer(spec: ModelSpec, template: str | None, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
         if (path := folder / _PROCESSOR[0]).is_file() and (settings := read_json(path)).pop("chat_template", None):
             path.write_text(json.dumps(settings, indent=2))  # A processor would prefer that template to the run's.
+        _copy_code(source, folder, tokenizer.init_kwargs)
     else:
-        _copy(source, folder, [*_TOKENIZER, *tokenizer.vocab_files_names.values(), "chat_template.json"])
-    if (path := source / _TOKENIZER[0]).is_file():
-        _copy_code(source, folder, read_json(path))
+        copy_tokenizer(source, folder, tokenizer.vocab_files_names.values())
     if (path := folder / "generation_config.json").is_file():
         _stop_at_end_of_turn(tokenizer, path)
+
+
+def copy_tokenizer(source: Path, folder: Path, vocabulary_files: Iterable[str] = ()) -> None:
+    """Those of its files that `source` has, with the chat templates."""
+    _copy(source, folder, [*_TOKENIZER, *vocabulary_files, "chat_template.json"])
+    if (path := source / _TOKENIZER[0]).is_file():
+        _copy_code(source, folder, read_json(path))
 
 
 def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -14,6 +14,7 @@ from forge.config.model import ModelSpec
 from forge.errors import InputError
 from forge.models.export import ModelExport
 from forge.models.loading import load_hf_config, load_model, weights_of
+from forge.models.side_files import copy_tokenizer
 from forge.models.towers import language_model_in
 from forge.training.checkpoint_format import sync
 from forge.training.optimizer import round_stochastically
@@ -39,6 +40,7 @@ def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code:
         raise InputError(f"peft's merge of it computes something else: log-probs differ by {gap:.2g}")
 
     _save(model, spec, "float32", folder)
+    copy_tokenizer(Path(base), folder)
     # Most of an adapter's changes to a bfloat16 weight are below half its spacing, and a cast would undo them all.
     for parameter in model.parameters():
         parameter.data = round_stochastically(parameter.data, torch.default_generator).bfloat16()
