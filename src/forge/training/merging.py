@@ -1,8 +1,6 @@
 """Merges a peft adapter into its base model. `find_model` runs it as a program, and shows the last line of an error."""
 
-import shutil
 import sys
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +12,14 @@ from transformers import AutoModelForCausalLM
 from forge.config.input_files import MERGED_FROM
 from forge.config.model import ModelSpec
 from forge.errors import InputError
-from forge.models.export import save_weights, writing
-from forge.models.layout import Layout
-from forge.models.loading import by_block, load_model, weights_of
-from forge.models.stored import stored_tensors
+from forge.models.export import ModelExport
+from forge.models.loading import load_hf_config, load_model, weights_of
+from forge.models.side_files import copy_tokenizer
 from forge.models.towers import language_model_in
 from forge.training.checkpoint_format import sync
 from forge.training.optimizer import round_stochastically
 
 _PROBE_TOKENS, _TOLERANCE = 32, 1e-3
-_NOT_COPIED = (
-    "*.safetensors",
-    "*.bin",
-    "*.pt",
-    "*.pth",
-    "*.gguf",
-    "*.h5",
-    "*.msgpack",
-    "*.onnx",
-    "*.index.json",
-    "hf_quant*",
-)
 
 
 @torch.no_grad()
@@ -54,11 +39,12 @@ def merge(adapter: str, base: str, folder: Path, digest: str, trust_remote_code:
     if not (gap := (_logprobs(model, tokens) - expected).abs().median()) < _TOLERANCE:
         raise InputError(f"peft's merge of it computes something else: log-probs differ by {gap:.2g}")
 
-    _save(model, base, folder)
+    _save(model, spec, "float32", folder)
+    copy_tokenizer(Path(base), folder)
     # Most of an adapter's changes to a bfloat16 weight are below half its spacing, and a cast would undo them all.
     for parameter in model.parameters():
         parameter.data = round_stochastically(parameter.data, torch.default_generator).bfloat16()
-    _save(model, base, folder / "bfloat16")
+    _save(model, spec, "bfloat16", folder / "bfloat16")
     (folder / MERGED_FROM).write_text(digest)
     for path in (*folder.rglob("*"), folder):
         sync(path)
@@ -99,19 +85,15 @@ def _logprobs(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, use_cache=False).logits.log_softmax(-1)
 
 
-def _save(model: Any, base: str, folder: Path) -> None:
-    """As the base is stored, with the tensors that the model lacks and the other files, for a run's export to keep."""
-    dtype = model.get_input_embeddings().weight.dtype
-    layout = Layout(model, stored := stored_tensors(base, dtype))
-    own = map(layout.as_stored, by_block(weights_of(model).items()))
-    others = ({name: tensor[...]} for name, tensor in stored.items() if name not in layout.targets)
-    with writing(folder) as path:
-        save_weights(({name: t.clone() for name, t in block.items()} for block in chain(own, others)), path)
-        for file in Path(base).iterdir():
-            if file.is_file() and not any(map(file.match, _NOT_COPIED)):
-                shutil.copyfile(file, path / file.name)
-        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
-        model.config.save_pretrained(path)
+def _save(model: Any, base: ModelSpec, dtype: str, folder: Path) -> None:
+    """In the layout of the base model and with its other tensors, since a run's export takes those from here."""
+    weights, published = weights_of(model), load_hf_config(base)
+    changes: dict[str, Any] = {}
+    if getattr(published, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
+        changes["tie_word_embeddings"] = False
+    if (size := model.config.get_text_config().vocab_size) != published.get_text_config().vocab_size:
+        changes["vocab_size"] = size
+    ModelExport(base, weights, None, dtype, **changes).write(weights.items(), None, folder, with_tokenizer=False)
 
 
 if __name__ == "__main__":
