@@ -24,7 +24,7 @@ from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, read_json, read_model_config, refuse_adapter, untrusted_code
+from forge.config.model import ModelSpec, importing_code, read_json, read_model_config, refuse_adapter, untrusted_code
 from forge.errors import InputError
 from forge.models.stored import stored_tensors
 from forge.models.towers import drop_unused_towers, language_model_in
@@ -38,7 +38,7 @@ _MAPPINGS = (
     transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
 )
-_MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
@@ -99,7 +99,7 @@ def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collecti
     """Name the stored tensors that the model does not use. Refuse those without which it computes something else."""
     modules = dict(model.named_modules()) | dict(model.base_model.named_modules())
     settings = read_model_config(folder)
-    mtp_layers = max(settings.get(key) or 0 for key in _MTP_KEYS)
+    mtp_layers = max(settings.get(key) or 0 for key in MTP_KEYS)
     if needed := [
         name for name in undeclared if _is_of_a_layer(modules, name) or _is_past_the_end(modules, name, mtp_layers)
     ]:
@@ -213,8 +213,9 @@ def load_hf_config(spec: ModelSpec) -> Any:
     if (is_remote := bool(remote_class(folder))) and not spec.trust_remote_code:
         raise untrusted_code(f"the model in {folder}")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
-        chosen = model_class(config, spec.trust_remote_code)
+        with importing_code(is_remote):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
+            chosen = model_class(config, spec.trust_remote_code)
     except (ValueError, OSError, ImportError, StrictDataclassError) as error:
         raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
     if chosen is None:
