@@ -6,7 +6,7 @@ SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 # A run never overwrites another, so a second quick start gets a folder of its own.
 QUICKSTART_DIR := runs/quickstart$(if $(wildcard runs/quickstart),-$(shell date +%Y%m%d-%H%M%S))
 
-.PHONY: quickstart setup test lint test-fast test-gpu bench bench-gpu
+.PHONY: quickstart setup test test-vllm lint test-fast test-gpu bench bench-gpu
 
 quickstart: $(VENV)/.runtime
 	$(BIN)/python -m apps.grpo.main --config=quickstart output_dir=$(QUICKSTART_DIR)
@@ -14,9 +14,15 @@ quickstart: $(VENV)/.runtime
 setup: $(VENV)/.dev
 
 # Much of a test with actors is waiting, so files run side by side, one more than CI has cores.
-test: lint $(VENV)/.verifiers
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=30 -m "not verifiers"
+test: lint $(VENV)/.verifiers test-vllm
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=30 -m "not verifiers and not vllm"
 	$(VENV)/verifiers/bin/python -m pytest tests/environments/test_verifiers.py
+
+# The first call on a machine builds vLLM for the CPU.
+test-vllm: setup
+	$(BIN)/python .ci/cpu_vllm.py $(VENV)/vllm
+	$(VENV)/vllm/bin/python -c "import vllm"
+	$(VENV)/vllm/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=10 -m vllm
 
 lint: setup
 	$(BIN)/ruff check .
@@ -31,7 +37,7 @@ test-fast: setup
 test-gpu:
 	$(PYTHON) -m venv $(VENV)-gpu
 	$(VENV)-gpu/bin/pip install -e ".[dev,vllm]"
-	$(VENV)-gpu/bin/python -m pytest -m "gpu or vllm"
+	$(VENV)-gpu/bin/python -m pytest -m "(gpu or vllm) and (large or not large)"
 
 bench: setup
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"

@@ -55,9 +55,9 @@ def test_episodes_carry_the_experts_that_their_tokens_went_to(
     model_folder, monkeypatch, engine, architecture, settings
 ):
     if engine == "vllm" and not ON_GPU:
-        # vLLM 0.32 reports experts only with Triton, here its interpreter. Its workers accept that when CUDA is
+        # vLLM reports experts only with Triton, here its interpreter. Its workers accept that when CUDA is
         # hidden, but this process has decided at import.
-        monkeypatch.setattr("vllm.config.vllm.HAS_TRITON", True)
+        monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     stop_ids = frozenset(range(10, 20))
     # More rows than the batch holds, leaving at different times, and episodes that are never an input.

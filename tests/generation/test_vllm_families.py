@@ -5,11 +5,14 @@ import base64
 import copy
 import pickle
 from contextlib import contextmanager
+from importlib import metadata
 
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
+from forge.errors import InputError
 from forge.generation.engine import Request
 from forge.generation.spec import EngineSpec
 from forge.models.loading import empty_model, weights_of
@@ -17,7 +20,7 @@ from forge.weights.buckets import Shard
 from forge.weights.manifest import WeightsError
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
-from tests.families import FAMILIES
+from tests.families import FAMILIES, word_tokenizer
 from tests.generation.serving import ON_GPU, Serving, logprobs_of, versions_of
 from tests.generation.vllm_families import SIZES, kernels_at_hand, save_family
 
@@ -26,7 +29,8 @@ pytestmark = pytest.mark.vllm
 PROMPT = tuple(7 + index * index % 250 for index in range(40))
 # Longer than the tokens for which vLLM caches one recurrent state of these models.
 LONG_PROMPT = tuple(7 + index * index % 251 for index in range(700))
-HYBRIDS = ["qwen3_5", "nemotron3_nano"]
+# vLLM caches the states of Mamba-2 with a Triton kernel.
+HYBRIDS = ["qwen3_5", *["nemotron3_nano"] * ON_GPU]
 LIMITS = {"float32": 1e-4, "bfloat16": 0.03}
 
 
@@ -145,8 +149,15 @@ def test_a_weight_that_vllm_reports_as_loaded_and_passes_over_is_an_error(start,
             engine.sync()
 
 
+def test_a_family_that_vllm_cannot_serve_here_is_sent_to_the_other_engine(tmp_path):
+    if ON_GPU and Version(metadata.version("vllm")) >= Version("0.32"):
+        pytest.skip("this vLLM may serve it")
+    with pytest.raises(InputError, match=r"cannot serve deepseek_v4 .*set policy.engine=torch"):
+        Serving("vllm", FAMILIES["deepseek_v4"](tmp_path, word_tokenizer()))
+
+
 @pytest.mark.actors
-@pytest.mark.parametrize("name", [HYBRIDS[0], pytest.param(HYBRIDS[1], marks=pytest.mark.large)])
+@pytest.mark.parametrize("name", HYBRIDS)
 def test_a_hybrids_states_outlive_an_update_in_running_samples_and_not_in_the_prefix_cache(tmp_path, name):
     dtype, request = dtype_for(name), Request(LONG_PROMPT, 2, 200)
     folder, first = published(name, tmp_path, dtype)

@@ -168,6 +168,7 @@ def test_only_an_engine_that_applies_all_of_an_adapter_is_sent_one():
     config = tiny.config(*LORA)
     assert sends_adapter(config, "torch", "deepseek_v3") and sends_adapter(config, "vllm", "qwen3")
     assert not sends_adapter(config, "vllm", "deepseek_v3")
+    assert not sends_adapter(config, "vllm", "llama", is_quantized=True)
     assert not sends_adapter(replace(config, init="random"), "vllm", "qwen3")
     with pytest.raises(InputError, match=r"sync=adapter, but no engine takes .*experts"):
         sends_adapter(tiny.config(*LORA, EXPERTS, "trainer.lora.sync=adapter"), "torch", "mixtral")

@@ -43,6 +43,13 @@ def test_on_one_gpu_the_roles_share_it_and_weights_stay_on_it():
     assert place(1, missing=["vllm"]).engine.name == "torch"
 
 
+def test_auto_keeps_a_family_that_needs_fp8_from_vllm():
+    def engine(*overrides):
+        return placement.place(tiny.config(*overrides), host("here", 1), model={"model_type": "deepseek_v4"}).engine
+
+    assert (engine().name, engine("policy.engine=vllm").name) == ("torch", "vllm")
+
+
 def test_with_enough_gpus_no_role_shares_one():
     placed = place(8, "services.policy={procs: 2, num_replicas: 2}", "actors.trainer.procs=3")
     expected = [[["here:012"]], [["here:34"], ["here:56"]], [["here:7"]]]

@@ -279,7 +279,7 @@ def lora_alpha(lora: LoraConfig) -> float:
     return lora.alpha or 2.0 * lora.rank
 
 
-def sends_adapter(config: Config, engine_name: str, model_type: str) -> bool:
+def sends_adapter(config: Config, engine_name: str, model_type: str, is_quantized: bool = False) -> bool:
     """Whether a sync holds only the adapter, so that the policy loads the starting weights itself."""
     lora = config.trainer.lora
     if not lora.rank or lora.sync == "merged":
@@ -288,6 +288,7 @@ def sends_adapter(config: Config, engine_name: str, model_type: str) -> bool:
     obstacles = {
         "no engine takes the adapters of trainer.lora.experts": lora.experts,
         "vLLM cannot draw the weights of init=random": on_vllm and config.init == "random",
+        "vLLM would not dequantize the starting weights": on_vllm and is_quantized,
         f"vLLM takes adapters only for {', '.join(_VLLM_MODELS)}": on_vllm and model_type not in _VLLM_MODELS,
         f"vLLM takes ranks up to {VLLM_RANKS[-1]}": on_vllm and lora.rank > VLLM_RANKS[-1],
     }

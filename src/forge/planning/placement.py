@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from forge.cluster.hosts import GpuPool, Host, HostAllocation
 from forge.config import env
@@ -11,7 +12,7 @@ from forge.config.schema import ActorConfig, Config, TrainingConfig
 from forge.controller.provisioner import allocations_in_use
 from forge.errors import InputError
 from forge.generation.spec import EngineSpec
-from forge.generation.vllm import check_engine_args
+from forge.generation.vllm import FP8_ONLY, check_engine_args
 from forge.observability import notice
 from forge.weights.channel import TORCHSTORE_INSTALL, ChannelSpec
 
@@ -128,13 +129,18 @@ def mesh_sizes(config: TrainingConfig) -> dict[str, int]:
     return sizes
 
 
-def place(asked: TrainingConfig, own_host: Host, meshes: Meshes | None = None) -> Assignment:
-    """A `Placement` if the run has a policy. A role whose mesh is not in `meshes` runs on the controller's own host."""
+def place(
+    asked: TrainingConfig, own_host: Host, meshes: Meshes | None = None, model: Mapping[str, Any] | None = None
+) -> Assignment:
+    """A `Placement` if the run has a policy. A role whose mesh is not in `meshes` runs on the controller's own host.
+
+    `model` is the model's config.json, once it has been read.
+    """
     assignment = _allocation_roles(asked, own_host, meshes)
     if not (config := asked.online):
         return assignment
     roles = assignment.roles
-    engine, why_engine = _engine(config, _policy_ranks(config), roles)
+    engine, why_engine = _engine(config, _policy_ranks(config), roles, (model or {}).get("model_type"))
     channel, reasons = ChannelSpec("shared_memory"), assignment.reasons | {"policy.engine": why_engine}
     if config.trains:
         ends = (roles[role].all_allocations for role in ("trainer", "policy"))
@@ -246,7 +252,7 @@ def _dtype(config: TrainingConfig, roles: dict[str, Resources]) -> tuple[str, st
     return "float32", f"float32, as the {role} has no GPU"
 
 
-def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[EngineSpec, str]:
+def _engine(config: Config, ranks: int, roles: dict[str, Resources], model_type: str | None) -> tuple[EngineSpec, str]:
     name, why, policy = config.policy.engine, "as configured", roles["policy"]
     installed = all("vllm" in allocation.host.packages for allocation in policy.all_allocations)
     own_gpus = min((allocation.gpu_ids for allocation in policy.all_allocations), key=len)
@@ -254,6 +260,9 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources]) -> tuple[En
     if name == "auto":
         name = "vllm" if installed and own_gpus else "torch"
         why = "as the policy has no GPU" if not own_gpus else f"as vLLM is {'' if installed else 'not '}installed"
+        if name == "vllm" and ranks == 1 and model_type in FP8_ONLY:
+            name, why = "torch", f"as {FP8_ONLY[model_type]}"
+            notice(f"the policy runs on the slower torch engine, {why}; policy.engine=vllm tries vLLM all the same")
     if name == "torch":
         if ranks > 1:
             raise InputError(

@@ -38,7 +38,9 @@ class Sync:
 
 
 def plan_sync(config: Config, shape: Shape, compute: Compute, engine: EngineSpec, channel: ChannelSpec) -> Sync:
-    if sends_adapter(config, engine.name, shape.settings.get("model_type", "")):
+    if sends_adapter(
+        config, engine.name, shape.settings.get("model_type", ""), "quantization_config" in shape.settings
+    ):
         count, holds = shape.adapters(config.trainer.lora), "the adapter"
     else:
         count, holds = shape.parameters, MERGED if config.trainer.lora.rank else "all weights"

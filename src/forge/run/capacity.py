@@ -22,8 +22,8 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|memory for the cach
 _SAVING = 0.2
 
 
-def assign_on(config: TrainingConfig, hardware: Hardware) -> Assignment:
-    return place(config, *hardware.hosts(config, mesh_sizes(config)))
+def assign_on(config: TrainingConfig, hardware: Hardware, shape: Shape | None = None) -> Assignment:
+    return place(config, *hardware.hosts(config, mesh_sizes(config)), shape and shape.settings)
 
 
 def find_remedies(
@@ -44,7 +44,7 @@ def find_remedies(
         try:
             validate(tried)
             assignment = assign_on(
-                tried, replace(hardware, gpus_per_host=changes.get(GPUS_PER_HOST, hardware.gpus_per_host))
+                tried, replace(hardware, gpus_per_host=changes.get(GPUS_PER_HOST, hardware.gpus_per_host)), shape
             )
             return measure(Tuner(tried, shape, assignment).tightest())
         except InputError:

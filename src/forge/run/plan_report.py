@@ -46,7 +46,7 @@ def plan_report(
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
     find_reward_models(config, with_weights=False)
-    tuning = Tuner(config, shape, assign_on(config, hardware), lengths.max_tokens).tune()
+    tuning = Tuner(config, shape, assign_on(config, hardware, shape), lengths.max_tokens).tune()
     assignment, planned = tuning.assignment, tuning.estimate
     advice = find_remedies(config, shape, hardware) if planned.excess else []
     sync = planned.sync and (

@@ -93,6 +93,7 @@ def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
     if config.chat_template:
         read_chat_template(config.chat_template)
     model, lengths = _find_model(config, placement.dtype)
+    placement = place(config, Host.here(), _assumed_meshes(config), read_model_config(model.folder))
     frozen = config.frozen_models() if config.trains else {}
     others = {role: _find_other(one.model, model) for role, one in frozen.items() if one.model}
     config, reasons = lengths.config, reasons | lengths.reasons
@@ -137,7 +138,7 @@ def _settle_steps(config: Any, dataset: type[Dataset], model: ModelSpec) -> tupl
 
 
 def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
-    placement = place(plan.asked, own_host, meshes)
+    placement = place(plan.asked, own_host, meshes, read_model_config(plan.model.folder))
     placed = _placed(plan, placement)
     if not plan.config.trains:
         return placed
@@ -158,7 +159,8 @@ def _placed(plan: Plan, placement: Assignment) -> Plan:
     settings = read_model_config(model.folder)
     model_type = "multimodal" if "text_config" in settings else settings.get("model_type", "")
     engine = placement.engine.name if isinstance(placement, Placement) else ""
-    only_adapter = config.online and sends_adapter(config, engine, model_type)
+    is_quantized = "quantization_config" in settings or Path(model.folder, "hf_quant_config.json").is_file()
+    only_adapter = config.online and sends_adapter(config, engine, model_type, is_quantized)
     model = replace(model, dtype=placement.dtype, synced_adapter=config.trainer.lora if only_adapter else None)
     return replace(plan, model=model, assignment=placement)
 

@@ -10,6 +10,8 @@ from forge.errors import InputError
 
 LEAST_CACHE_BYTES = 1 << 30
 TRY_TORCH = "if this vLLM cannot serve the model, set policy.engine=torch"
+FP8_ONLY = {"deepseek_v4": "vLLM keeps DeepSeek-V4's cache in FP8, and before 0.32 needs its weights in FP8 too"}
+"""The families that `policy.engine=auto` keeps from vLLM, each with the reason."""
 
 # Each with the config key that does its job, or the reason that it is fixed.
 _RESERVED = {

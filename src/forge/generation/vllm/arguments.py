@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import vllm
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 
 from forge.config.model import ModelSpec, read_model_config
 from forge.errors import InputError, suggest
 from forge.generation.spec import EngineSpec
-from forge.generation.vllm import LEAST_CACHE_BYTES, internals
+from forge.generation.vllm import FP8_ONLY, LEAST_CACHE_BYTES, internals
 from forge.generation.vllm.adapter import adapter_arguments
 from forge.models.loading import load_hf_config, remote_class
 
@@ -24,6 +25,7 @@ def engine_arguments(
     spec: ModelSpec, engine: EngineSpec, max_batch_size: int, engine_args: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Forge's arguments and the user's `engine_args`. vLLM must start within this block."""
+    _check_family(read_model_config(spec.folder).get("model_type", ""))
     arguments = {
         "model": spec.weights_folder,
         "dtype": spec.dtype,
@@ -57,6 +59,12 @@ def engine_arguments(
             yield arguments | {"hf_config_path": folder}
         finally:
             internals.unregister_configs()
+
+
+def _check_family(model_type: str) -> None:
+    if model_type in FP8_ONLY and (current_platform.is_cpu() or vllm.__version_tuple__ < (0, 32)):
+        cause = "on a CPU" if current_platform.is_cpu() else f"unquantized: {FP8_ONLY[model_type]}"
+        raise InputError(f"vLLM {vllm.__version__} cannot serve {model_type} {cause}; set policy.engine=torch")
 
 
 def _sizes_of_full_attention(spec: ModelSpec) -> dict[str, Any]:

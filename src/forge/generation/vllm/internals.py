@@ -4,6 +4,7 @@ The scheduler is the exception: vLLM calls the whole class private, and `schedul
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,6 +74,8 @@ def reloading(model: nn.Module, vllm_config: Any) -> Iterator[None]:
         # vLLM 0.32 repacks a CPU's experts only as it builds their kernel; without that, results are silently wrong.
         if getattr(method, "moe_kernel", None):
             method.moe_kernel = None
+    # It reports "Failed to load weights" for each layer that has only a cache or tied weights, at every load.
+    logging.getLogger(make_online_process_loader.__module__).setLevel(logging.ERROR)
     with set_current_vllm_config(vllm_config):
         initialize_layerwise_reload(model)
         yield
