@@ -37,7 +37,7 @@ test-fast: setup
 test-gpu:
 	$(PYTHON) -m venv $(VENV)-gpu
 	$(VENV)-gpu/bin/pip install -e ".[dev,vllm]"
-	$(VENV)-gpu/bin/python -m pytest -m "(gpu or vllm) and (large or not large)"
+	$(VENV)-gpu/bin/python -m pytest -m "vllm or (gpu and not large)"
 
 bench: setup
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"

@@ -30,7 +30,12 @@ KERNELS = """cpu_attn sgl-kernels/fla torch_bindings cpu_fused_moe mamba_cpu sam
     spec_decode_utils utils"""
 FLAGS = """-std=gnu++20 -O1 -w -fPIC -fopenmp -mavx2 -mf16c -DNDEBUG -DPy_LIMITED_API=3 -DVLLM_CPU_EXTENSION
     -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2"""
-SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+SETTINGS = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "CUDA_VISIBLE_DEVICES": "-1",
+}
 
 
 def main(environment: Path) -> None:
@@ -79,6 +84,9 @@ def build(scratch: Path) -> Path:
     platform = packages / "vllm/platforms/cpu.py"
     substitute(platform, r"cls.get_cpu_architecture\(\) == CpuArchEnum.X86 and not HAS_TRITON", "False")
     substitute(platform, r"(?<=return not HAS_TRITON) and cls.get_cpu_architecture\(\) != CpuArchEnum.X86", "")
+    # Only the kernels for AVX2 are built, and vLLM asks torch whether to call others.
+    hidden = r"{name: has and not name.startswith(('avx512', 'avx10', 'amx')) for name, has in \g<0>.items()}"
+    substitute(packages / "torch/cpu/__init__.py", r"torch._C._cpu._get_cpu_capability\(\)", hidden)
     compile_kernels(source / "csrc", packages)
     return packages
 
@@ -108,8 +116,6 @@ def compile_kernels(sources: Path, packages: Path) -> None:
     library = packages / "vllm/_C_AVX2.abi3.so"
     linked = [f"-L{torch / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10"]
     subprocess.run(["g++", "-shared", "-s", "-fopenmp", *objects, *linked, "-o", library], check=True)
-    for name in ("_C", "_C_AVX512"):  # What vLLM imports on CPUs with AVX-512.
-        library.with_name(f"{name}.abi3.so").symlink_to(library.name)
 
 
 def substitute(path: Path, pattern: str, replacement: str) -> None:

@@ -16,7 +16,8 @@ from tests.training.test_trainer import ALONE
 CASES = [
     ("torch", "qwen3"),
     ("torch", "deepseek_v3"),
-    *(pytest.param("vllm", name, marks=VLLM) for name in ("llama", "mistral", "qwen2", "qwen3")),
+    pytest.param("vllm", "qwen3", marks=VLLM),
+    *(pytest.param("vllm", name, marks=[*VLLM, pytest.mark.large]) for name in ("llama", "mistral", "qwen2")),
 ]
 
 

@@ -33,11 +33,12 @@ def test_vllm_has_the_private_names_that_forge_uses(name):
 
 def test_the_models_that_load_in_place_derive_nothing_from_their_weights():
     """Only a GPU takes that way."""
+    from vllm import ModelRegistry
     from vllm.model_executor.layers import linear, vocab_parallel_embedding
 
     from forge.generation.vllm import internals
 
     assert set(vars(linear) | vars(vocab_parallel_embedding)) >= internals._PLAIN_METHODS
     for name in internals._PLAIN_MODELS:
-        model = resolve_name(f"vllm.model_executor.models.{name.removesuffix('ForCausalLM').lower()}:{name}")
+        model = ModelRegistry.models[name].load_model_cls()
         assert "process_weights_after_loading" not in inspect.getsource(inspect.getmodule(model))

@@ -124,7 +124,7 @@ def test_a_row_s_tools_and_variables_reach_every_turn_and_no_other_tool_runs(tmp
 
 
 @pytest.mark.actors
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.large])])
 def test_a_base_model_stops_at_the_template_s_end_of_turn_and_at_a_stop_string(tmp_path, engine):
     tiny.save_model("llama", folder := tmp_path / "base")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS}))

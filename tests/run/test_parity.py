@@ -22,7 +22,7 @@ SHORT = ("steps=1", "loss.beta=0", "eval.path=null")
     [
         ("torch", "qwen3_moe"),
         pytest.param("vllm", "llama", marks=pytest.mark.vllm),
-        pytest.param("vllm", "qwen3_moe", marks=pytest.mark.vllm),
+        pytest.param("vllm", "qwen3_moe", marks=[pytest.mark.vllm, pytest.mark.large]),
     ],
 )
 def test_a_wrong_weight_in_the_engine_stops_the_run_before_step_1(config, model_folder, tmp_path, engine, architecture):
@@ -33,6 +33,7 @@ def test_a_wrong_weight_in_the_engine_stops_the_run_before_step_1(config, model_
 
 
 @pytest.mark.vllm
+@pytest.mark.large
 def test_so_does_a_difference_that_only_long_sequences_show(config, model_folder, tmp_path):
     model = f"model={model_folder('mistral', sliding_window=64)}"
     wider = "policy.engine_args.hf_overrides={sliding_window: 1024}"
