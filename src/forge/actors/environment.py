@@ -13,6 +13,7 @@ from forge.config.schema import Config
 from forge.controller import ForgeActor, concurrent_endpoint
 from forge.data.tokenizer import hide_torch_from_transformers
 from forge.generation.engine import chat_format_of, derive_seed
+from forge.images import images_of, with_images
 from forge.observability.metrics import Records, metric_scope
 from forge.rl.types import Completion
 from forge.rollouts.agents import Agents
@@ -91,7 +92,7 @@ class EnvironmentActor(ForgeActor):
         async def generate(ids: Sequence[int], n: int, max_tokens: int, stop: Sequence[str]) -> list[Completion]:
             number, seed = next(self._numbers), derive_seed(task.seed, task.index, next(turns))
             episode.answers[number] = future = asyncio.get_running_loop().create_future()
-            episode.asks.put_nowait(Ask(number, tuple(ids), n, max_tokens, tuple(stop), seed))
+            episode.asks.put_nowait(Ask(number, with_images(ids, images_of(ids)), n, max_tokens, tuple(stop), seed))
             try:
                 return await future
             finally:

@@ -10,6 +10,7 @@ from forge.config.loading import build, load_config, parse_override
 from forge.config.schema import DatasetConfig
 from forge.data.rows import read_rows
 from forge.errors import InputError
+from forge.images import Image
 from forge.observability.console import printable
 
 
@@ -59,5 +60,5 @@ def prepare(arguments: Namespace) -> int:
 
 def _readable(value: Any) -> str:
     """JSON in which every script's letters stay letters, so that a wrong encoding shows. Controls are escaped."""
-    text = json.dumps(value, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
+    text = json.dumps(value, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8", default=Image.described)
     return text if text.isprintable() else "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)

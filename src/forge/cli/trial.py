@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from forge.config.loading import load_config
 from forge.data.columns import as_messages
 from forge.errors import InputError, RunError
+from forge.images import Image
 from forge.observability.console import printable
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ def _conversation(messages: list[dict[str, Any]]) -> Iterator[str]:
         for field, label in (("reasoning_content", " (reasoning)"), ("content", ""), ("tool_calls", " (calls)")):
             if message.get(field) or not label:
                 yield _labelled(f"{message['role']}{label}", message.get(field) or "")
+        for image in (one for one in message.get("images") or () if isinstance(one, Image)):
+            yield _labelled("image", f"{image.path or image.digest}, {image.width} × {image.height}")
 
 
 def _labelled(label: str, value: Any) -> str:

@@ -26,6 +26,7 @@ import cloudpickle
 
 from forge.config.paths import IN_MEMORY
 from forge.errors import InputError
+from forge.images import contents_of
 
 _LOADER = '''"""What forge.train was given as `{key}`. Its fingerprint is {digest}."""
 
@@ -155,12 +156,19 @@ class InMemoryFiles:
                 if not isinstance(row, Mapping):
                     raise InputError(f'{key}[{index}] must be a dict, such as {{"prompt": ...}}, not {row!r:.80}')
                 try:
-                    line = json.dumps(row, default=_as_json).encode() + b"\n"
+                    line = json.dumps(row, default=self._cell).encode() + b"\n"
                 except (TypeError, ValueError) as error:
                     raise InputError(f"{key}[{index}]: {error}") from None
                 digest.update(line)
                 file.write(line)
         return self._commit(digest.hexdigest(), name)
+
+    def _cell(self, value: Any) -> Any:
+        """An image is written to a file beside the rows, which is named for its contents."""
+        if not (image := contents_of(value)):
+            return _as_json(value)
+        (self._staging / (name := f"{hashlib.sha256(image).hexdigest()[:32]}.image")).write_bytes(image)
+        return name
 
     def _write_code(self, key: str, functions: dict[str, Callable[..., Any]]) -> str:
         name = f"pickled_{key}"

@@ -38,6 +38,7 @@ _TOKENIZER = (
     "*.model",
     "*.tiktoken",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 
 _WRITTEN = "written_by_your_code.jsonl"
@@ -119,9 +120,11 @@ class ModelFiles:
     """Each file's digest, by folder and name."""
 
     @classmethod
-    def of(cls, model_folder: str, tokenizer_folder: str, with_template: bool) -> "ModelFiles":
+    def of(
+        cls, model_folder: str, tokenizer_folder: str, with_template: bool, with_processor: bool = False
+    ) -> "ModelFiles":
         """Take the files' digests. Without `with_template` the run has a chat template of its own."""
-        patterns: dict[str, tuple[str, ...]] = {model_folder: _CONFIG}
+        patterns: dict[str, tuple[str, ...]] = {model_folder: _CONFIG + PROCESSOR_FILES * with_processor}
         patterns[tokenizer_folder] = patterns.get(tokenizer_folder, ()) + _TOKENIZER + _TEMPLATES * with_template
         return cls(patterns, {folder: _digests(folder, names) for folder, names in patterns.items()})
 

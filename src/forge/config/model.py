@@ -9,7 +9,7 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,6 +51,7 @@ class ModelSpec:
     vision: Literal["unused", "frozen", "trained"] = "unused"
     """The vision tower is trained if the data has images, frozen if only the user's code can bring some, and otherwise
     left out of every role."""
+    image_processor_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def is_merged(self) -> bool:
@@ -179,6 +180,10 @@ def read_model_config(folder: str) -> dict[str, Any]:
     """The language model's part of `config.json`, without importing transformers."""
     config = _read_json(Path(snapshot.model_folder(folder), "config.json"))
     return config | (config.get("text_config") or {})
+
+
+def has_vision_tower(folder: str) -> bool:
+    return bool(read_model_config(folder).get("vision_config"))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

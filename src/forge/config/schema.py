@@ -599,6 +599,8 @@ class TrainingConfig:
     """A Jinja file. Default: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = key(dict)
     """Variables for the chat template, such as `enable_thinking`. A row's column of this name overrides them."""
+    image_processor_kwargs: dict[str, Any] = key(dict)
+    """Settings of the model's image processor, such as `do_image_splitting` or `size`. The export keeps them."""
     output_dir: str | None = key(None, may_change=True)
     """The run's folder. Default: runs/ and the config file's name."""
     accept_changes: str | None = key(None, may_change=True)

@@ -37,6 +37,8 @@ class InputSnapshot:
     """Libraries read these from their folders, so their readers ask `model_folder` for the path."""
     opened: OpenedFiles = field(default_factory=OpenedFiles)
     """What the code reads as it is imported. Each process that imports it checks that these are still the same."""
+    images: dict[str, str] = field(default_factory=dict)
+    """For each source of the training data that names image files, one digest of them all."""
 
     def with_logs(self, logs: Path | None) -> "InputSnapshot":
         return replace(self, opened=replace(self.opened, logs=logs))

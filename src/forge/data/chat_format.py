@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from forge.data.processor import Expansion, apply_template
 from forge.environments import Reply
 from forge.errors import InputError
 
@@ -233,11 +234,13 @@ class ChatFormat:
         Earlier turns are never rendered again: their sampled ids stay as they are, though a template may rewrite them.
         """
         # Templates may trim or quote a message, so it is a placeholder in the last one that is looked for.
-        marked = self._trials.write([_ANSWERED, *messages[:-1], messages[-1] | {"content": _NEXT}], **options)
+        last = {key: value for key, value in messages[-1].items() if key != "images"} | {"content": _NEXT}
+        marked = self._trials.write([_ANSWERED, *messages[:-1], last], **options)
         if _ANSWER not in marked or _NEXT not in marked:
             raise InputError(f"the chat template drops earlier turns, or messages of the role {messages[-1]['role']}")
         text = self._trials.write([_ANSWERED, *messages], add_generation_prompt=True, **options).partition(_ANSWER)[2]
-        return self._encode_after(text, self._already_said(turn_ids, text))
+        expansion = Expansion.of(self.tokenizer, text, [*messages], "the messages")
+        return expansion.with_images(self._encode_after(expansion.text, self._already_said(turn_ids, text)))
 
     def _encode_after(self, text: str, said: int) -> tuple[int, ...]:
         """The ids of `text[said:]`. A tokenizer may put a space before a text, so they are encoded after others."""
@@ -303,9 +306,12 @@ class _Trials:
 
     def _apply(self, messages: list[dict[str, Any]], as_parts: bool, **options: Any) -> str:
         if as_parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+            messages = [
+                one if "images" in one else one | {"content": [{"type": "text", "text": one["content"]}]}
+                for one in messages
+            ]
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables | options)
+            return apply_template(self._tokenizer, messages, **self._variables | options)
         except Exception as error:  # A template is a program, and can raise anything.
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"the chat template fails on turns of {roles}: {error}") from None

@@ -6,6 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from forge.data.image_cells import (
+    IMAGE_COLUMNS,
+    column_images,
+    images_in,
+    require_no_placeholder,
+    with_column,
+    with_files_read,
+)
 from forge.data.messages import Messages, is_chat, says_something, text_or_messages
 from forge.data.records import (
     ABSENT,
@@ -25,7 +33,7 @@ from forge.errors import InputError
 PARTS_OF_A_PROMPT = ("instruction", "input", "context", "documents", "history", "chat_history", *WHOLE_CHATS)
 
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
-_MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+_MEDIA = ("video", "videos", "audio", "audios")
 _INPUTS = ("input", "context")
 _VARIABLES = ("chat_template_kwargs", "enable_thinking")
 _READ = frozenset({*_SYSTEM, *_MEDIA, *_INPUTS, *_VARIABLES, "history", "tools", "functions"})
@@ -53,13 +61,14 @@ def read_input(columns: Record, prompt_key: Key, target_key: Key | None, source:
             continue
         try:
             if name in _MEDIA:
-                raise InputError(f"holds media, and Forge trains on text only; {_RENAME}")
+                raise InputError(f"holds video or sound, and Forge takes only text and images; {_RENAME}")
             if name in _SYSTEM:
                 found["system"] = _system(cell, prompt, found.get("system"))
             elif name in _INPUTS and prompt_key == ALPACA_PROMPT:
                 prompt = _with_input(prompt, cell)
             elif name == "history":
                 prompt = _with_history(prompt, cell, alpaca=prompt_key == ALPACA_PROMPT)
+                prompt = with_files_read(prompt, source) if isinstance(prompt, list) else prompt
             elif name == "tools" or (name == "functions" and "tools" not in found and _has_schemas(cell)):
                 found["tools"] = _tools(cell, bare=name == "functions" or prompt_key == ("conversations",))
             elif name in _VARIABLES:
@@ -67,9 +76,31 @@ def read_input(columns: Record, prompt_key: Key, target_key: Key | None, source:
                 found["chat_template_kwargs"] = found.get("chat_template_kwargs", {}) | own
         except InputError as error:
             raise about((name,), source, error) from None
+    if not isinstance(prompt, str) or not columns.keys().isdisjoint(IMAGE_COLUMNS):
+        prompt = _with_images(prompt, columns, (prompt_key, target_key), source)
     if not (prompt.strip() if isinstance(prompt, str) else any(map(says_something, prompt))):
         raise about(prompt_key, source, "is empty")
     return TemplateInput(prompt, **found)
+
+
+def _with_images(prompt: str | Messages, columns: Record, keys: tuple[Key, Key | None], source: str) -> str | Messages:
+    """The prompt with the images of the row's column. Text that gets some becomes the user's message."""
+    key = keys[0]
+    try:
+        for name in IMAGE_COLUMNS:
+            if name not in columns or (name,) in keys or is_empty(cell := columns[name]):
+                continue
+            key, messages = (name,), as_messages(prompt, None)
+            # Beside the images themselves, `image_url` says where they came from.
+            if not (name == "image_url" and images_in(prompt) and None not in images_in(prompt)) and (
+                images := column_images(cell, name, messages, source)
+            ):
+                prompt = with_column(messages, images)
+        key = keys[0]
+        require_no_placeholder(prompt)
+    except InputError as error:
+        raise about(key, source, error) from None
+    return prompt
 
 
 def check_whole(
@@ -112,7 +143,8 @@ def read_cell(columns: Record, key: Key, source: str, speaker: str = "user") -> 
     if (cell := look_up(columns, key)) is ABSENT:
         raise lacks(key, source)
     try:
-        return text_or_messages(cell, speaker)
+        read = text_or_messages(cell, speaker)
+        return with_files_read(read, source) if images_in(read) and isinstance(read, list) else read
     except InputError as error:
         raise about(key, source, error) from None
 
@@ -135,7 +167,7 @@ def is_empty(cell: Any, as_text: bool = False) -> bool:
 def _texts(value: Any) -> Iterator[str]:
     """Every text within a value, apart from the names of speakers."""
     if isinstance(value, dict):
-        value = [inner for key, inner in value.items() if key not in ("role", "from")]
+        value = [inner for key, inner in value.items() if key not in ("role", "from", "images")]
     if isinstance(value, list | tuple):
         for inner in value:
             yield from _texts(inner)

@@ -9,20 +9,24 @@ import tempfile
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from forge.config.model import find_tokenizer
+from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import DatasetConfig, OfflineConfig
 from forge.data.arrow import BATCH_ROWS
 from forge.data.conversations import read_conversations
+from forge.data.image_cells import images_in
 from forge.data.masking import Example, Masker
 from forge.data.prepared import Header, PreparedRows, is_ours, is_prepared, write_rows
+from forge.data.processor import takes_images
 from forge.data.prompts import permuted
-from forge.data.tokenizer import load_tokenizer
+from forge.data.tokenizer import load_run_tokenizer
 from forge.errors import InputError
+from forge.images import Image
 from forge.observability import notice
 
 MAX_PACK_TOKENS = 1 << 22
@@ -63,7 +67,15 @@ def cached_rows(
 
 
 def _header(source: DatasetConfig, config: OfflineConfig, tokenizer: Any) -> Header:
-    return Header.of(tokenizer, config.tokenizer or config.model, source.system_prompt, config.chat_template_kwargs)
+    name = config.tokenizer or config.model
+    return Header.of(tokenizer, name, source.system_prompt, config.chat_template_kwargs, takes_images(tokenizer))
+
+
+def images_of_rows(source: DatasetConfig) -> Iterator[list[Image]]:
+    if not is_prepared(source.path):
+        yield from (images_in(one.messages) for one in read_conversations(source))
+    elif (rows := PreparedRows(expanded(source.path), source.path)).header.processor_sha256:
+        yield from ([one.image for example in rows[index] for one in example.images] for index in range(len(rows)))
 
 
 def rows_of_step(step: int, rows: int, config: OfflineConfig) -> list[int]:
@@ -147,10 +159,10 @@ def prepare_file(config: OfflineConfig, output: str, pack: int | None) -> str:
     if (path := expanded(output)).exists() and not is_ours(path):
         raise InputError(f"{output} exists, and is not prepared data; choose another name, or delete it")
     with _replacing(path) as file:
-        tokenizer = load_tokenizer(find_tokenizer(config.tokenizer or config.model), config.chat_template)
-        rows = load_rows(config.dataset, config, tokenizer, None)
+        rows = load_rows(config.dataset, config, load_run_tokenizer(_spec(config), config.chat_template), None)
         seed = config.seed if config.dataset.shuffle else None
-        write_rows(file, rows.header, packs(rows, pack, seed) if pack else (rows[i] for i in range(len(rows))))
+        arranged = packs(rows, pack, seed) if pack else (rows[i] for i in range(len(rows)))
+        write_rows(file, rows.header, ([*map(_self_contained, row)] for row in arranged))
     written = PreparedRows(path, output)
     tokens = sum(map(sum, written.lengths()))
     layout = f"{len(written):,} packs, {tokens / len(written) / pack:.1%} full" if pack else f"{len(written):,} rows"
@@ -159,6 +171,21 @@ def prepare_file(config: OfflineConfig, output: str, pack: int | None) -> str:
         f"Wrote {output}: {tokens:,} tokens in {layout}. "
         f"At rows_per_step={each} an epoch is {steps:,} step{'s' * (steps > 1)}"
     )
+
+
+def _spec(config: OfflineConfig) -> ModelSpec:
+    """Text needs only a tokenizer."""
+    tokenizer = find_tokenizer(config.tokenizer or config.model)
+    if not any(images_of_rows(config.dataset)):
+        return ModelSpec(tokenizer, tokenizer)
+    folder = find_model(config.model, with_weights=False)
+    return ModelSpec(folder, tokenizer, vision="trained", image_processor_kwargs=config.image_processor_kwargs)
+
+
+def _self_contained(example: Example) -> Example:
+    """With the contents of its images in place of their paths."""
+    images = (replace(one, image=Image.of(one.image.read())) for one in example.images)
+    return replace(example, images=tuple(images))
 
 
 @contextmanager

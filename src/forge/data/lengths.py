@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from forge.data.image_cells import images_in
 from forge.data.rows import Row, RowCache
 from forge.errors import InputError
 from forge.observability import notice
@@ -19,6 +20,8 @@ _SAMPLE = 256
 _SEAM = 4
 # No text has this many bytes a token. Tokenising megabytes to learn that they are too many takes gigabytes.
 HOPELESS_BYTES_A_TOKEN = 1000
+IMAGE_COST = 20_000
+"""Counting an image's tokens may take as long as tokenising so many bytes."""
 
 
 class Lengths:
@@ -27,12 +30,13 @@ class Lengths:
     def __init__(self, encode: Callable[[Row], tuple[int, ...]], max_tokens: int) -> None:
         self._encode = encode
         self._max_tokens = max_tokens
-        self._bounds = array("i")
+        self._bounds, self._images = array("i"), array("i")
         self._overheads: dict[tuple[object, ...], int] = {}
 
     def noting(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             self._bounds.append(self._bound(row))
+            self._images.append(len(images_in(row.prompt)))
             yield row
 
     def may_fit(self, row: Row) -> bool:
@@ -62,6 +66,7 @@ class Lengths:
         queue = np.flatnonzero(doubtful)
         queue = queue[np.argsort(-bounds[queue], kind="stable")]
         costs = np.where(bounds[queue] > HOPELESS_BYTES_A_TOKEN * self._max_tokens, 0, bounds[queue]) + _ROW_COST
+        costs += IMAGE_COST * np.array(self._images)[queue]
         # Where most are too long, a run would spend its time on drawing others.
         exact = measure_all or too_long[sample].mean() > 0.5
         affordable = len(queue) if exact else int(np.searchsorted(np.cumsum(costs), BUDGET, side="right"))
@@ -87,7 +92,9 @@ class Lengths:
         # A blank message stays blank in the probe, as a template that has no place for its role would refuse text.
         turns = None if isinstance(prompt, str) else tuple([(m["role"], m["content"].strip() and "x") for m in prompt])
         if row.tools or (turns and any(len(message) > 2 for message in prompt)):
-            return self._max_tokens + 1 + text_bytes(row)  # There is no telling what a template makes of tools.
+            return (
+                self._max_tokens + 1 + text_bytes(row)
+            )  # There is no telling what a template makes of tools or images.
         if (shape := (turns, bool(row.system), repr(row.chat_template_kwargs))) not in self._overheads:
             marks = [{"role": role, "content": text} for role, text in turns] if turns else "x"
             probe = replace(row, prompt=marks, system=row.system and "x")
@@ -102,6 +109,6 @@ def text_bytes(row: Row) -> int:
             return len(row.prompt.encode())
         texts: list[object] = [row.prompt]
     else:
-        texts = [value for message in row.prompt for name, value in message.items() if name != "role"]
+        texts = [value for message in row.prompt for name, value in message.items() if name not in ("role", "images")]
     texts += filter(None, (row.system, row.tools, row.chat_template_kwargs))
     return len("".join([text if isinstance(text, str) else json.dumps(text) for text in texts]).encode())

@@ -20,9 +20,11 @@ import numpy as np
 from forge.data.conversations import Conversation
 from forge.data.lengths import HOPELESS_BYTES_A_TOKEN
 from forge.data.messages import Message
+from forge.data.processor import Expansion
 from forge.data.templating import Chat, check_plain, template_of, unlisted
 from forge.data.tokenizer import needs_special_tokens
 from forge.errors import InputError
+from forge.images import PlacedImage, images_of
 
 _NOT_TEXT = {"tool_calls", "reasoning_content"}
 
@@ -33,6 +35,7 @@ class Example:
 
     token_ids: np.ndarray
     loss_mask: np.ndarray
+    images: tuple[PlacedImage, ...] = ()
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -40,9 +43,15 @@ class Example:
 
 @dataclass(frozen=True)
 class _Text:
-    text: str
+    written: str
+    """As the template writes it."""
+    expansion: Expansion
     answers: tuple[tuple[int, int], ...]
     """Where each starts and stops."""
+
+    @property
+    def text(self) -> str:
+        return self.expansion.text
 
 
 class Masker:
@@ -83,7 +92,9 @@ class Masker:
             mask = np.any([(stops > start) & (starts < stop) for start, stop in part.answers], axis=0)
             mask[0] = False  # Nothing predicts it.
             length = np.flatnonzero(mask)[-1] + 1
-            examples.append(Example(np.array(ids[:length], np.int32), mask[:length]))
+            examples.append(
+                Example(np.array(ids[:length], np.int32), mask[:length], images_of(part.expansion.with_images(ids)))
+            )
         return examples
 
     def _chat(self, conversation: Conversation) -> list[_Text]:
@@ -93,8 +104,9 @@ class Masker:
         parts: list[_Text] = []
         for index in conversation.answers:
             prompt, text = self._turn(chat.up_to(index + 1), conversation.started.get(index))
-            earlier = parts.pop().answers if parts and prompt.startswith(parts[-1].text) else ()
-            parts.append(_Text(text, (*earlier, (len(prompt), len(text)))))
+            earlier = parts.pop().answers if parts and prompt.startswith(parts[-1].written) else ()
+            start, whole = (Expansion.of(self._tokenizer, one, chat.messages, chat.source) for one in (prompt, text))
+            parts.append(_Text(text, whole, (*earlier, (len(start.text), len(whole.text)))))
         return parts
 
     def _turn(self, chat: Chat, started: Message | None) -> tuple[str, str]:
@@ -147,7 +159,7 @@ class Masker:
         check_plain(chat.up_to(-1) if is_text else chat)
         prompt = chat.messages[0]["content"]
         text = prompt + answer["content"] + self._tokenizer.eos_token
-        return [_Text(text, ((len(prompt), len(text)),))]
+        return [_Text(text, Expansion(text), ((len(prompt), len(text)),))]
 
     def _as_chat(self, conversation: Conversation) -> Chat:
         messages = self._template.without_ends(conversation.messages)

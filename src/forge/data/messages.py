@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from forge.data.image_cells import IMAGE_PARTS, MARK, listed, require_no_placeholder, unwrapped, with_files_read
 from forge.data.records import decoded, plain
 from forge.errors import InputError
 
@@ -39,6 +40,18 @@ def text_or_messages(cell: Any, speaker: str = "user") -> str | Messages:
     if not isinstance(cell, list):
         raise InputError(f"must be text or a list of chat messages, not {cell!r:.80}")
     return _with_calls([_message(decoded(item)) for item in cell])
+
+
+def with_own_images(messages: Messages) -> Messages:
+    """The messages of the user's code, with their images and their parts read. Plain ones stay as they are."""
+    try:
+        read = [
+            one if isinstance(one.get("content"), str) and "images" not in one else _message(one) for one in messages
+        ]
+        require_no_placeholder(read)
+        return with_files_read(read, None)
+    except InputError as error:
+        raise InputError(f"a list of messages {error}") from None
 
 
 def is_chat(items: list[Any]) -> bool:
@@ -83,8 +96,9 @@ def _role(value: Any) -> Any:
 def _message(stored: Any) -> Message:
     if _is_bare(stored):  # Nearly all are, and the rest of this would double the time to load them.
         return {"role": stored["role"], "content": plain(stored["content"])}
-    message = {}
+    message, images = {}, list[Any]()
     if isinstance(stored, dict):
+        stored, images = _without_images(stored)
         # Logs write null for each field that a message does without.
         message = {key.strip().lower(): value for key, value in plain(stored).items() if value is not None}
     if sharegpt := "role" not in message and "from" in message:
@@ -114,7 +128,32 @@ def _message(stored: Any) -> Message:
             raise InputError(f"has a message whose reasoning is not one text, in one of {', '.join(REASONING_FIELDS)}")
         message["reasoning_content"] = reasoning[0]
         message.pop("reasoning_details", None)  # OpenRouter repeats the reasoning there.
-    return message
+    if images and role == "assistant":
+        raise InputError("has an image in a turn of the assistant, which can only write text")
+    if images and not (marks := content.count(MARK)):
+        message["content"] = MARK * len(images) + content
+    elif images and marks != len(images):
+        raise InputError(f"has a message with {len(images)} images, whose text has {marks} places for them ({MARK})")
+    return message | {"images": images} if images else message
+
+
+def _without_images(stored: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The message with a mark for each part that is an image, and its images as they are stored."""
+    fields = {str(key).strip().lower(): key for key in stored}
+    name = fields.get("content", fields.get("value", ""))
+    parts = [decoded(part) for part in content] if isinstance(content := stored.get(name), list) else []
+    images = [unwrapped(part) for part in parts if _is_image(part)]
+    if images:
+        stored = stored | {name: [{"type": "text", "text": MARK} if _is_image(part) else part for part in parts]}
+    own = [fields[key] for key in ("images", "image") if key in fields]
+    beside = [image for key in own for image in listed(stored[key])]
+    # Beside placeholders they fill them.
+    images = beside if beside and images == [None] * len(beside) else images + beside
+    return {key: value for key, value in stored.items() if key not in own}, images
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and (part["type"] in IMAGE_PARTS if part.get("type") else bool(part.get("image")))
 
 
 def _is_bare(stored: Any) -> bool:
@@ -136,7 +175,7 @@ def _joined(parts: list[dict[str, Any]]) -> tuple[str, str]:
         kind = part.pop("type", "text")
         text = next((part.pop(key) for key in ("text", "value", *REASONING_FIELDS) if key in part), None)
         if kind not in (*_TEXT_PARTS, *REASONING_FIELDS) or not isinstance(text, str):
-            raise InputError(f"has a message with a part that is not text, {stored!r:.60}; Forge trains on text only")
+            raise InputError(f"has a message with a part that is neither text nor an image: {stored!r:.60}")
         if unread := [key for key in part if key not in ("annotations", "cache_control", "logprobs", "signature")]:
             raise InputError(f"has a part of a message with the field {unread[0]}, which Forge cannot honour")
         content, reasoning = (content + text, reasoning) if kind in _TEXT_PARTS else (content, reasoning + text)

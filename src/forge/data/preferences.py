@@ -14,9 +14,11 @@ import numpy as np
 
 from forge.config.schema import DatasetConfig
 from forge.data.columns import TEMPLATE_INPUTS, as_messages, check_whole, read_cell, read_input
+from forge.data.image_cells import images_in
 from forge.data.lengths import HOPELESS_BYTES_A_TOKEN
 from forge.data.masking import Example
 from forge.data.messages import Messages, says_something
+from forge.data.processor import Expansion
 from forge.data.records import (
     ABSENT,
     PROMPT_KEYS,
@@ -32,6 +34,7 @@ from forge.data.records import (
 from forge.data.sources import read_records
 from forge.data.templating import Chat, check_plain, template_of, unlisted
 from forge.errors import InputError
+from forge.images import Image, images_of
 from forge.observability import notice
 
 _ANSWER_KEYS = ("chosen", "rejected")
@@ -66,6 +69,10 @@ def check_pairs(source: DatasetConfig, rows: int | None) -> None:
         pass
 
 
+def images_of_pairs(source: DatasetConfig) -> Iterator[list[Image]]:
+    return (images_in(pair.prompt.messages) if isinstance(pair, _Pair) else [] for _, pair in _read(source))
+
+
 def read_pairs(
     source: DatasetConfig, tokenizer: Any, max_tokens: int, variables: Mapping[str, Any], limit: int | None = None
 ) -> Iterator[list[Example]]:
@@ -80,7 +87,8 @@ def read_pairs(
             continue
         texts, is_templated = _render(pair, tokenizer, variables)
         is_hopeless = max(map(len, texts)) > HOPELESS_BYTES_A_TOKEN * max_tokens
-        examples = [] if is_hopeless else _tokenise(texts, tokenizer, is_templated)
+        expansions = [Expansion.of(tokenizer, text, pair.prompt.messages, place) for text in texts]
+        examples = [] if is_hopeless else _tokenise(expansions, tokenizer, is_templated)
         if is_hopeless or max(map(len, examples)) > max_tokens:
             skipped[f"are longer than max_sequence_tokens={max_tokens}"].append(place)
         elif np.array_equal(examples[0].token_ids, examples[1].token_ids):
@@ -153,6 +161,8 @@ def _pair(columns: Record, key: Key, answers: list[Any], config: DatasetConfig, 
         raise about(key, source, "ends with the assistant's turn; move that turn into chosen and rejected")
     if not all(any(one["role"] == "assistant" and says_something(one) for one in own) for own in turns):
         return _EMPTY
+    if images_in(turns[0] + turns[1]):
+        raise InputError(f"{source}: an answer has an image, and all of an answer carries loss; move it to the prompt")
     chat = Chat(messages, source, unlisted(given.tools, messages), given.chat_template_kwargs)
     # A row whose `system` is empty is still a chat, as the rows around it are.
     is_standard = key == _IMPLICIT or (key == ("prompt",) and not columns.keys() & TEMPLATE_INPUTS)
@@ -211,9 +221,13 @@ def _render(pair: _Pair, tokenizer: Any, variables: Mapping[str, Any]) -> tuple[
     return [prompt, *(prompt + own[0]["content"].removesuffix(end) + end for own in pair.answers)], False
 
 
-def _tokenise(texts: list[str], tokenizer: Any, is_templated: bool) -> list[Example]:
+def _tokenise(expansions: list[Expansion], tokenizer: Any, is_templated: bool) -> list[Example]:
     """Loss starts at the same place in both: where either parts from the prompt, whose last token may merge."""
+    texts = [one.text for one in expansions]
     has_bos = is_templated or (tokenizer.bos_token and texts[0].startswith(tokenizer.bos_token))
     prompt, *sequences = tokenizer(texts, add_special_tokens=not has_bos, verbose=False)["input_ids"]
     start = max(1, min(_shared_length(prompt, ids[:-1]) for ids in sequences))
-    return [Example(np.array(ids, np.int32), np.arange(len(ids)) >= start) for ids in sequences]
+    return [
+        Example(np.array(ids, np.int32), np.arange(len(ids)) >= start, images_of(own.with_images(ids)))
+        for ids, own in zip(sequences, expansions[1:], strict=True)
+    ]

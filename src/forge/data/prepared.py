@@ -16,13 +16,25 @@ import pyarrow.compute as pc
 from forge.config.paths import expanded
 from forge.data.arrow import BATCH_ROWS
 from forge.data.masking import Example
+from forge.data.processor import processor_of
 from forge.errors import InputError
+from forge.images import Image, PlacedImage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no images."""
 _ARROW_MAGIC = b"ARROW1"
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_()), "lengths": pa.list_(pa.int32())}
 )
+_IMAGE = {
+    "digest": pa.string(),
+    "width": pa.int32(),
+    "height": pa.int32(),
+    "path": pa.string(),
+    "data": pa.large_binary(),
+}
+_PLACED = pa.struct({"sequence": pa.int32(), "runs": pa.list_(pa.list_(pa.int32())), "image": pa.struct(_IMAGE)})
+_SCHEMAS = {1: _SCHEMA, 2: _SCHEMA.append(pa.field("images", pa.list_(_PLACED)))}
 _AGAIN = "run forge data prepare again"
 # Its ids show how text is normalised and split, which the vocabulary does not. Changing it changes the format.
 _PROBE = "Forge's  2,048 ﬁne-tuned MODELS\n\n\tsay: «naïve café» 你好 🙂 f(x)=x**2; "
@@ -37,12 +49,17 @@ class Header:
     chat_template_sha256: str
     system_prompt: str | None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    processor_sha256: str | None = None
+    """Of the image processor's settings. Only rows that may have images have it, and format 2."""
 
     @classmethod
-    def of(cls, tokenizer: Any, name: str, system_prompt: str | None, variables: dict[str, Any]) -> "Header":
+    def of(
+        cls, tokenizer: Any, name: str, system_prompt: str | None, variables: dict[str, Any], with_images: bool = False
+    ) -> "Header":
         """Describe a tokenizer by what it does, since its files differ with the version of transformers."""
         identity = [tokenizer.get_vocab(), tokenizer.encode(_PROBE), tokenizer.bos_token, tokenizer.eos_token]
-        return cls(name, _sha256(identity), _sha256(tokenizer.chat_template), system_prompt, variables)
+        processor = _sha256(processor_of(tokenizer).settings()) if with_images else None
+        return cls(name, _sha256(identity), _sha256(tokenizer.chat_template), system_prompt, variables, processor)
 
     def check(self, run: "Header", path: str) -> None:
         """Refuse a run that would have made other ids. It need not repeat the system prompt."""
@@ -58,6 +75,8 @@ class Header:
                 f"{path} was prepared with chat_template_kwargs={json.dumps(self.chat_template_kwargs)}; "
                 f"set the same, or {_AGAIN}"
             )
+        if self.processor_sha256 not in (None, run.processor_sha256):
+            raise InputError(f"{path} was prepared with another image processor or image_processor_kwargs; {_AGAIN}")
         if run.system_prompt not in (None, self.system_prompt):
             raise InputError(f"{path} was prepared with another dataset.system_prompt; set it to null, or {_AGAIN}")
 
@@ -84,7 +103,10 @@ def _has_header(path: Path) -> bool | None:
 
 
 def write_rows(file: IO[bytes], header: Header, rows: Iterable[Sequence[Example]]) -> None:
-    schema = _SCHEMA.with_metadata({"forge": json.dumps({"format_version": FORMAT_VERSION, **asdict(header)})})
+    stored = asdict(header) | {"format_version": (version := FORMAT_VERSION if header.processor_sha256 else 1)}
+    if version == 1:
+        del stored["processor_sha256"]
+    schema = _SCHEMAS[version].with_metadata({"forge": json.dumps(stored)})
     rows = iter(rows)
     with pa.ipc.new_file(file, schema) as writer:
         while batch := list(islice(rows, BATCH_ROWS)):
@@ -93,8 +115,12 @@ def write_rows(file: IO[bytes], header: Header, rows: Iterable[Sequence[Example]
                 "loss_mask": [np.concatenate([example.loss_mask for example in row]) for row in batch],
                 "lengths": [list(map(len, row)) for row in batch],
             }
-            writer.write_batch(pa.record_batch(columns, schema))
+            writer.write_batch(pa.record_batch(columns | {"images": [*map(_stored_images, batch)]}, schema))
     file.flush()
+
+
+def _stored_images(row: Sequence[Example]) -> list[dict[str, Any]]:
+    return [{"sequence": index} | asdict(one) for index, example in enumerate(row) for one in example.images]
 
 
 class PreparedRows:
@@ -120,7 +146,10 @@ class PreparedRows:
         whole = len(lengths) and lengths.min() > 1 and len(ids) == len(mask) == stops[-1]
         if not whole or mask[stops - lengths].any() or not mask[stops - 1].all():
             raise self._damaged(f"the lengths of row {index + 1} do not fit its ids and its mask")
-        return list(map(Example, np.split(ids, stops[:-1]), np.split(mask, stops[:-1])))
+        images: list[tuple[PlacedImage, ...]] = [()] * len(lengths)
+        for one in self._table["images"][index].as_py() if self.header.processor_sha256 else ():
+            images[one["sequence"]] += (PlacedImage(Image(**one["image"]), tuple(map(tuple, one["runs"]))),)
+        return list(map(Example, np.split(ids, stops[:-1]), np.split(mask, stops[:-1]), images))
 
     def lengths(self) -> list[list[int]]:
         """The lengths of each row's sequences."""
@@ -147,10 +176,10 @@ class PreparedRows:
 
 def _header(schema: pa.Schema, name: str) -> Header:
     stored = json.loads(schema.metadata[b"forge"])
-    if (version := stored["format_version"]) != FORMAT_VERSION:
-        raise InputError(f"{name} has format version {version}, and this Forge reads {FORMAT_VERSION}; {_AGAIN}")
-    if not schema.equals(_SCHEMA):
-        raise ValueError(f"its columns are not {', '.join(_SCHEMA.names)}")
+    if (version := stored["format_version"]) not in _SCHEMAS:
+        raise InputError(f"{name} has format version {version}, and this Forge reads up to {FORMAT_VERSION}; {_AGAIN}")
+    if not schema.equals(_SCHEMAS[version]):
+        raise ValueError(f"its columns are not {', '.join(_SCHEMAS[version].names)}")
     del stored["format_version"]
     return Header(**stored)
 

@@ -19,8 +19,10 @@ import xxhash
 
 from forge.config import snapshot
 from forge.config.keys import AUTO, given
+from forge.config.model import ModelSpec
 from forge.config.schema import Config, DatasetConfig, TrainingConfig
-from forge.data.lengths import Lengths, text_bytes
+from forge.data.image_cells import images_in
+from forge.data.lengths import IMAGE_COST, Lengths, text_bytes
 from forge.data.rows import HEAD_ROWS, Row, RowCache, read_rows
 from forge.data.tokenizer import (
     Tools,
@@ -28,7 +30,7 @@ from forge.data.tokenizer import (
     describe_tools,
     encode_prompt,
     hide_torch_from_transformers,
-    load_tokenizer,
+    load_run_tokenizer,
 )
 from forge.errors import InputError
 from forge.observability import Reduce, notice, record_metric
@@ -208,8 +210,8 @@ class Measured:
     """Only the first training rows were read, of a stream or a generator."""
 
 
-def measure(config: Config, tokenizer_folder: str, context: int) -> Measured:
-    return in_a_worker(partial(_Measurer, config, tokenizer_folder), config, "measure", context)
+def measure(config: Config, spec: ModelSpec, context: int) -> Measured:
+    return in_a_worker(partial(_Measurer, config, spec), config, "measure", context)
 
 
 def in_a_worker(make: Callable[[], Any], config: TrainingConfig, method: str, *arguments: Any) -> Any:
@@ -248,15 +250,15 @@ class _Refusing:
 
 
 class _Measurer:
-    def __init__(self, config: Config, tokenizer_folder: str) -> None:
-        self._config, self._tokenizer_folder = config, tokenizer_folder
+    def __init__(self, config: Config, spec: ModelSpec) -> None:
+        self._config, self._spec = config, spec
         if not config.environment.in_use:  # The user's tools may load a model.
             os.environ["TRANSFORMERS_VERBOSITY"] = "error"
             hide_torch_from_transformers()
 
     def measure(self, context: int) -> Measured:
         config = self._config
-        tokenizer = load_tokenizer(self._tokenizer_folder, config.chat_template)
+        tokenizer = load_run_tokenizer(self._spec, config.chat_template)
         tools = describe_tools(tokenizer, config.environment, config.chat_template_kwargs, config.tool_parser)
         encode = prompt_encoder(config, tokenizer, tools)
         sets = (read_held_out(config, name, encode, context) for name in config.eval.names)
@@ -272,9 +274,14 @@ class _Measurer:
         rows = _first_rows(
             source, _GENERATED_ROWS if source.is_reasoning_gym else HEAD_ROWS if source.streaming else None
         )
-        for row in heapq.nlargest(_ROWS, filter(lengths.may_fit, rows), key=text_bytes):
+        for row in heapq.nlargest(_ROWS, filter(lengths.may_fit, rows), key=_likely_size):
             with suppress(InputError):  # The dataset actor says what is wrong with a row.
                 longest = max(longest, len(lengths.fitting(row) or ()))
-            if longest and (spent := spent + text_bytes(row)) > _BYTES:
+            if longest and (spent := spent + text_bytes(row) + IMAGE_COST * len(images_in(row.prompt))) > _BYTES:
                 break
         return longest
+
+
+def _likely_size(row: Row) -> int:
+    """In bytes of text. An image has up to a token for every few hundred pixels, and some hundreds at least."""
+    return text_bytes(row) + sum(1000 + one.width * one.height // 200 for one in images_in(row.prompt))

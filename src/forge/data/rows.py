@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from forge.config.schema import DatasetConfig
 from forge.data.columns import after_prompt, as_messages, check_whole, read_input
+from forge.data.image_cells import images_in
 from forge.data.messages import Messages, is_unfinished, says_something, text_or_messages
 from forge.data.records import (
     ABSENT,
@@ -51,7 +52,10 @@ class Row:
     """Messages that end with the assistant's are a started turn, which the policy continues."""
     target: Any
     columns: dict[str, Any]
-    """The whole record, each column under its plain name too; a reward gets the columns that it names."""
+    """The whole record, each column under its plain name too; a reward gets the columns that it names.
+
+    Where the prompt has images, `images` lists them.
+    """
     source: str
     """File and line, for messages."""
     tools: list[dict[str, Any]] | None = None
@@ -130,6 +134,8 @@ class _Layout:
             target = target if key else final_answer(last_turn, "completion")
         except InputError as error:
             raise about(self.prompt, source, error) from None
+        if images := images_in(prompt):
+            columns = columns | {"images": images}
         return Row(prompt, target, columns, source, given.tools, given.chat_template_kwargs, given.system)
 
     def _answer(self, cell: Any, column: str, prompt: str | Messages) -> Any:

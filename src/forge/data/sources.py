@@ -15,10 +15,13 @@ import zipfile
 import zlib
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import PIL.Image
+import PIL.ImageDraw
 
 from forge.config.paths import expanded
 from forge.config.schema import VERIFIERS_PREFIX, DatasetConfig
@@ -104,7 +107,25 @@ def _directory() -> list[dict[str, Any]]:
     return list(rows.values())
 
 
+def _circles() -> list[dict[str, Any]]:
+    """Red circles among others, each in a square of its own. No two pictures fill the squares alike."""
+    generator, rows = random.Random(0), dict[tuple[str, ...], dict[str, Any]]()
+    while len(rows) < 2304:
+        count, others = 1 + len(rows) % 6, generator.choices(("blue", "green", "orange"), k=generator.randrange(5))
+        squares = generator.sample(["red"] * count + others + [""] * (16 - count - len(others)), 16)
+        picture = PIL.Image.new("P", (256, 256), "white")
+        for place, colour in enumerate(squares):
+            x, y = (64 * index + generator.randint(24, 40) for index in divmod(place, 4))
+            if colour:
+                PIL.ImageDraw.Draw(picture).circle((x, y), generator.randint(15, 21), colour)
+        picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+        row = {"prompt": "How many red circles are there?", "target": count, "image": file.getvalue()}
+        rows.setdefault(tuple(squares), row)
+    return list(rows.values())
+
+
 _TASKS = {
+    f"{TASK_PREFIX}circles": cache(_circles),
     f"{TASK_PREFIX}directory": _directory,
     f"{TASK_PREFIX}last_word": _last_word,
     f"{TASK_PREFIX}last_word_pairs": _last_word_pairs,

@@ -17,7 +17,9 @@ from typing import Any
 import jinja2
 
 from forge.data.chat_format import find_turn_end
+from forge.data.image_cells import MARK, images_in
 from forge.data.messages import REASONING_FIELDS, ROLES, Message, Messages, squeezed
+from forge.data.processor import apply_template
 from forge.errors import InputError
 
 _MARK = "FORGE7PART"
@@ -27,7 +29,7 @@ _OWN_ARGUMENTS = re.compile(
 )
 # Any other field of a message is taken for a note about it, unless it holds a sentence.
 _SAID = re.compile(
-    r"refusal|thought|analysis|reasoning_details|tool_(plan|responses)|function_calls|functions|tools|images?|audio|video"
+    r"refusal|thought|analysis|reasoning_details|tool_(plan|responses)|function_calls|functions|tools|audio|video"
 )
 # Capitalised words do not count, so that the name of a country is no sentence.
 _WORD = re.compile(r"(?<!\S)[^\W\dA-Z]|[\u3040-\u9fff]{2}")
@@ -70,9 +72,14 @@ def unlisted(tools: list[dict[str, Any]] | None, messages: Messages) -> list[dic
 
 def check_plain(chat: Chat) -> None:
     """Refuse a prompt that a tokenizer with no template cannot take as it is."""
-    if [message["role"] for message in chat.messages] != ["user"] or chat.tools or chat.variables:
+    if (
+        [message["role"] for message in chat.messages] != ["user"]
+        or chat.tools
+        or chat.variables
+        or images_in(chat.messages)
+    ):
         raise InputError(
-            f"{chat.source}: chat messages, system prompts, tools and chat_template_kwargs need a chat template, and "
+            f"{chat.source}: chat messages, system prompts, images, tools and chat_template_kwargs need a chat template, and "
             "the tokenizer has none; set chat_template to a Jinja file"
         )
 
@@ -195,6 +202,8 @@ class Template:
     def _not_in(self, text: str, chat: Chat) -> Iterator[str]:
         if len(chat.messages) > 1 and squeezed(chat.messages[0]["content"]) not in squeezed(text):
             yield "the system prompt"
+        if images_in(chat.messages):
+            yield "the images"
         if any(tool_name(tool) not in text for tool in chat.tools or ()):
             yield "the tools"
         if chat.variables:
@@ -256,9 +265,9 @@ class Template:
     def _apply(self, chat: Chat, parts: bool, json_text: bool, **options: Any) -> str:
         messages = [_as_taken(self._untagged(message), parts, json_text) for message in chat.messages]
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=chat.tools, tokenize=False, **options, **chat.variables
-            )
+            return apply_template(self._tokenizer, messages, tools=chat.tools, **options, **chat.variables)
+        except InputError as error:
+            raise InputError(f"{chat.source}: {error}") from None
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"{chat.source}: the chat template fails on these messages: {error}") from None
 
@@ -344,6 +353,8 @@ def _parts(message: Message) -> tuple[str, ...]:
     for name, value in message.items():
         if name == "tool_calls":
             parts += (f"tool_calls[{number}]" for number in range(len(value)))
+        elif name == "images":
+            parts += ["content"] * len(value)  # So that their number is a part of the shape. Rendering counts them.
         elif name in ("content", "reasoning_content"):
             parts += [name] * bool(value.strip())
         elif name not in ("role", "name") and value and value != message["content"]:
@@ -358,6 +369,8 @@ def _mark(index: int, part: str) -> str:
 
 def _marked(message: Message, index: int) -> Message:
     marked = message | {part: _filled(message[part], _mark(index, part)) for part in _parts(message) if part in message}
+    if "images" in message:
+        marked["content"] += MARK * len(message["images"])
     return _with_arguments(marked, lambda number, _: {"value": _mark(index, f"tool_calls[{number}]")})
 
 
@@ -378,7 +391,11 @@ def _as_taken(message: Message, parts: bool, json_text: bool) -> Message:
         message = message | dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
     if json_text:
         message = _with_arguments(message, lambda _, arguments: json.dumps(arguments, ensure_ascii=False))
-    return message | {"content": [{"type": "text", "text": message["content"]}]} if parts else message
+    return (
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if parts and "images" not in message
+        else message
+    )
 
 
 def _with_arguments(message: Message, change: Callable[[int, Any], Any]) -> Message:

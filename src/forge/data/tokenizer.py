@@ -12,6 +12,8 @@ from forge.config.model import ModelSpec
 from forge.config.schema import EnvironmentConfig
 from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
+from forge.data.image_cells import images_in
+from forge.data.processor import Expansion, naming, with_processor
 from forge.data.rows import Row
 from forge.data.templating import Chat, Template, check_plain, template_of, tool_name, unlisted
 from forge.data.tool_format import ToolFormat
@@ -96,6 +98,11 @@ def load_tokenizer(folder: str, chat_template: str | None = None) -> Any:
     return tokenizer
 
 
+def load_run_tokenizer(spec: ModelSpec, chat_template: str | None = None) -> Any:
+    """The tokenizer for a run's messages, which may have images."""
+    return with_processor(load_tokenizer(spec.tokenizer_folder, chat_template), spec, chat_template)
+
+
 def require_same_vocabulary(spec: ModelSpec, name: str) -> None:
     """Refuse the model `name`, of `spec.folder`, unless its tokenizer has each token of the run's under the same id."""
     ours, theirs = (load_tokenizer(folder).get_vocab() for folder in (spec.tokenizer_folder, spec.folder))
@@ -115,7 +122,8 @@ def encode_prompt(
     variables: Mapping[str, Any] | None = None,
 ) -> tuple[int, ...]:
     """Apply the chat template, with the run's `tools` and `variables`. A tokenizer with none takes text as it is."""
-    return encode_text(tokenizer, prompt_text(tokenizer, _fitted(row, system_prompt, tools, variables)))
+    chat = _fitted(row, system_prompt, tools, variables)
+    return encode_text(tokenizer, prompt_text(tokenizer, chat), chat)
 
 
 def prompt_text(tokenizer: Any, chat: Chat, continues: bool = True) -> str:
@@ -127,8 +135,11 @@ def prompt_text(tokenizer: Any, chat: Chat, continues: bool = True) -> str:
     return template.prompt(chat, continues)
 
 
-def encode_text(tokenizer: Any, prompt: str) -> tuple[int, ...]:
-    return tuple(tokenizer.encode(prompt, add_special_tokens=needs_special_tokens(tokenizer, prompt)))
+def encode_text(tokenizer: Any, prompt: str, chat: Chat) -> tuple[int, ...]:
+    """The ids of the template's text for `chat`, with its images."""
+    expansion = Expansion.of(tokenizer, prompt, chat.messages, chat.source)
+    special = needs_special_tokens(tokenizer, prompt)
+    return expansion.with_images(tokenizer.encode(expansion.text, add_special_tokens=special))
 
 
 def checked_prompts(
@@ -147,6 +158,9 @@ def checked_prompts(
             check(_fitted(row, system_prompt, tools, variables))
             if shape:
                 passed.add(shape)
+            with naming(row.source):
+                for image in images_in(row.prompt):
+                    image.checked_size()
         yield row
 
 

@@ -26,6 +26,7 @@ from forge.data.call_syntax import (
     response_template_reader,
 )
 from forge.data.chat_format import ChatFormat
+from forge.data.image_cells import joined
 from forge.data.messages import Message, Messages, squeezed
 from forge.data.templating import Chat, template_of, tool_name
 from forge.environments import ToolCall
@@ -124,13 +125,13 @@ class ToolFormat:
             listing = "\n".join(json.dumps(tool.get("function", tool)) for tool in chat.tools)
             how = "" if self._parser else f"\nTo call one, write {self._example} and end your turn."
             system = messages.pop(0) if messages[0]["role"] == "system" else {"role": "system", "content": ""}
-            messages.insert(0, _joined(system, f"You can call these tools:\n{listing}{how}"))
+            messages.insert(0, joined([system, {"content": f"You can call these tools:\n{listing}{how}"}]))
         merged: Messages = []
         for message in messages:
             if message["role"] == "system" and not self._takes_system:
                 message = message | {"role": "user"}
             if merged and merged[-1]["role"] == message["role"] and message["role"] in self._never_twice:
-                message = _joined(merged.pop(), message["content"])
+                message = joined([merged.pop(), message])
             merged.append(message)
         return replace(chat, messages=merged, tools=chat.tools if self.lists_tools else None)
 
@@ -143,8 +144,8 @@ class ToolFormat:
     def _as_text(self, messages: Messages) -> Iterator[Message]:
         for role, group in groupby(messages, itemgetter("role")):
             if role == "tool" and not self._takes_results:
-                results = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in group)
-                yield {"role": "user", "content": "\n\n".join(results)}
+                results = [one | {"content": f"<tool_response>\n{one['content']}\n</tool_response>"} for one in group]
+                yield joined([{"role": "user", "content": ""}, *results])
             else:
                 yield from (
                     one if "tool_calls" not in one or self.writes_calls else _calls_as_text(one) for one in group
@@ -245,11 +246,7 @@ class ToolFormat:
 def _calls_as_text(message: Message) -> Message:
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return _joined(rest, "\n".join(f"<tool_call>{call}</tool_call>" for call in calls))
-
-
-def _joined(message: Message, text: str) -> Message:
-    return message | {"content": "\n\n".join(filter(None, (message["content"], text)))}
+    return joined([rest, {"content": "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)}])
 
 
 def _is_json_object(value: Any) -> bool:

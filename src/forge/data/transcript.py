@@ -13,7 +13,9 @@ from typing import Any
 
 from forge.data.call_syntax import Piece, Schemas
 from forge.data.chat_format import ChatFormat, Delimiters, Parts
+from forge.data.image_cells import require_no_placeholder, with_files_read
 from forge.data.messages import Message, Messages, is_unfinished, squeezed, text_or_messages
+from forge.data.processor import Expansion
 from forge.data.rows import Row
 from forge.data.templating import Chat, template_of, tool_name
 from forge.data.tokenizer import Tools, encode_text, prompt_text, row_chat
@@ -125,10 +127,10 @@ class Transcript:
             return Context(context.ids + turn.ids + between, text, chat, context.tools, self._format.opened_by(text))
 
     def _context(self, text: str, chat: Chat, tools: Schemas, earlier: Sequence[Turn] = ()) -> Context:
-        ids = next(filter(None, (self._extended(turn, text) for turn in earlier)), None)
-        return Context(ids or encode_text(self._tokenizer, text), text, chat, tools, self._format.opened_by(text))
+        ids = next(filter(None, (self._extended(turn, text, chat) for turn in earlier)), None)
+        return Context(ids or encode_text(self._tokenizer, text, chat), text, chat, tools, self._format.opened_by(text))
 
-    def _extended(self, turn: Turn, text: str) -> tuple[int, ...] | None:
+    def _extended(self, turn: Turn, text: str, chat: Chat) -> tuple[int, ...] | None:
         """The ids of `text`, if it is the turn's prompt, then what the turn says, then more."""
         if not text.startswith(turn.context.text):
             return None
@@ -136,8 +138,9 @@ class Transcript:
         def says_the_same(written: str) -> bool:
             return _meaning(*self._parsed(written, turn.context)) == _meaning(turn.parts, turn.pieces)
 
-        rest = self._format.after_turn(turn.ids, text[len(turn.context.text) :], says_the_same)
-        return None if rest is None else turn.context.ids + turn.ids + rest
+        after = Expansion.of(self._tokenizer, text[len(turn.context.text) :], chat.messages, chat.source)
+        rest = self._format.after_turn(turn.ids, after.text, says_the_same)
+        return None if rest is None else turn.context.ids + turn.ids + after.with_images(rest)
 
     def _parsed(self, text: str, context: Context) -> tuple[Parts, list[Piece]]:
         parts = self._format.parts(text, context.opened)
@@ -199,10 +202,11 @@ class Transcript:
         try:
             if not (isinstance(messages, list) and messages):
                 raise InputError("must have a list of one or more messages")
-            read = text_or_messages(messages)
+            require_no_placeholder(read := text_or_messages(messages))
+            assert isinstance(read, list)
+            read = with_files_read(read, None)
         except InputError as error:
             raise InputError(f"{_REQUEST} {error}") from None
-        assert isinstance(read, list)
         names: dict[str, str] = {}
         for index, message in enumerate(read):
             names |= {str(call.get("id")): call["function"]["name"] for call in message.get("tool_calls", ())}

@@ -13,6 +13,7 @@ from forge.config.schema import Config, EnvironmentConfig
 from forge.config.user_code import is_async, load_callable
 from forge.environments import Reply, Step, ToolCall, load_environment, load_tools, tool_methods
 from forge.errors import InputError, suggest
+from forge.images import contents_of, data_url
 from forge.observability import notice
 from forge.workers import result_of, show_exception
 
@@ -188,7 +189,14 @@ class AgentCode:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _text(result: Any) -> str:
+def _text(result: Any) -> str | list[dict[str, Any]]:
+    """A tool's result as text, or as the parts of a message if it is an image or a list with some."""
+    items = result if isinstance(result, list | tuple) else [result]
+    if any(images := [*map(contents_of, items)]):
+        return [
+            {"type": "image", "image": data_url(image)} if image else {"type": "text", "text": _text(item)}
+            for item, image in zip(items, images, strict=True)
+        ]
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
@@ -198,13 +206,19 @@ def _finite(reward: Any, giver: str) -> float:
     return float(reward)
 
 
+def _as_url(value: Any) -> str:
+    if not (image := contents_of(value)):
+        raise TypeError(f"a message cannot hold a value of the type {type(value).__name__}")
+    return data_url(image)
+
+
 def _checked(step: Any, method: str) -> Step:
     """The step, with what it says as messages, in plain JSON's types."""
     if not isinstance(step, Step):
         raise TypeError(f"{method} returned {step!r:.200}, and must return a forge.environments.Step")
     say = [{"role": "user", "content": step.say}] if isinstance(step.say, str) else step.say or []
-    if not all(isinstance(one, dict) and "role" in one and isinstance(one.get("content"), str) for one in say):
+    if not all(isinstance(one, dict) and "role" in one and isinstance(one.get("content"), str | list) for one in say):
         raise TypeError(
             f"{method} says {step.say!r:.200}, which must be text, or a list of messages with a role and content"
         )
-    return Step(json.loads(json.dumps(say)) or None, _finite(step.reward, method))
+    return Step(json.loads(json.dumps(say, default=_as_url)) or None, _finite(step.reward, method))

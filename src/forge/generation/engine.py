@@ -13,7 +13,7 @@ from forge.config import snapshot
 from forge.config.model import ModelSpec, read_model_config
 from forge.config.schema import Config
 from forge.data.chat_format import ChatFormat
-from forge.data.tokenizer import load_tokenizer
+from forge.data.tokenizer import load_run_tokenizer, load_tokenizer
 from forge.errors import BrokenReplica
 from forge.rewards.functions import configured_rewards
 from forge.rl.types import Completion
@@ -27,6 +27,7 @@ class Request:
     """One prompt, to be answered `samples` times."""
 
     prompt_ids: tuple[int, ...]
+    """With its images, which `images_of` gives."""
     samples: int
     max_tokens: int
     seed: int = 0
@@ -93,7 +94,7 @@ def stop_token_ids(model_folder: str, tokenizer_eos: int | None) -> frozenset[in
 
 
 def chat_format_of(config: Config, spec: ModelSpec) -> ChatFormat:
-    tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
+    tokenizer = load_run_tokenizer(spec, config.chat_template)
     # The reward `thinking` must see its tags, though the tokenizer may count them as special.
     tags = [reward.options.get("tag") for reward in configured_rewards(config) if reward.fn == "thinking"]
     return ChatFormat(

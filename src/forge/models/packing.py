@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forge.config.schema import TrainerConfig
+from forge.images import PlacedImage, identities
 from forge.observability import record_metric
 from forge.observability.metrics import Records
 from forge.rl.objective import Objective, Unit
@@ -56,6 +57,8 @@ class MicroBatch:
         self.target_ids: list[int] = []
         self.routing: list[np.ndarray] = []
         """The sampler's experts, in the order of `input_ids`."""
+        self.images: list[PlacedImage] = []
+        """With their places among `input_ids`. Each lies within one span."""
         self.members: list[Member] = []
         """In the order of `target_ids`."""
         self.units = 0
@@ -73,7 +76,9 @@ class MicroBatch:
         previous, path = None, _NO_PREFIX
         for index in sorted(range(len(samples)), key=lambda index: inputs[index].tobytes()):
             shared = _common_prefix(previous, inputs[index]) if share and previous is not None else 0
-            path = places[index] = self.append(inputs[index][shared:, 0].tolist(), path[:shared]).places
+            own = samples[index]
+            shared = before_image(shared, own.images)
+            path = places[index] = self.append(own.token_ids[shared:-1].tolist(), path[:shared], own.images).places
             previous = inputs[index]
             if routing := samples[index].routing:
                 self.routing.append(np.concatenate(routing)[shared:])
@@ -82,12 +87,16 @@ class MicroBatch:
             self.target_ids += sample.target_ids.tolist()
         return self
 
-    def append(self, token_ids: Sequence[int], prefix: np.ndarray = _NO_PREFIX) -> Span:
-        """Add inputs that follow those at `prefix`."""
+    def append(
+        self, token_ids: Sequence[int], prefix: np.ndarray = _NO_PREFIX, images: Sequence[PlacedImage] = ()
+    ) -> Span:
+        """Add inputs that follow those at `prefix`. The `images` are those of their whole sequence."""
+        own = range(len(prefix), len(prefix) + len(token_ids))
+        self.images += [one.moved(len(self) - own.start) for one in images if one.start in own]
         span = Span(range(len(self), len(self) + len(token_ids)), prefix)
         if token_ids:
             self.input_ids += token_ids
-            self.positions += range(len(prefix), len(prefix) + len(token_ids))
+            self.positions += own
             self.spans.append(span)
         return span
 
@@ -96,14 +105,19 @@ class MicroBatch:
         return sum(len(s.tokens) * (2 * len(s.prefix) + len(s.tokens) + 1) // 2 for s in self.spans)
 
 
+def before_image(shared: int, images: Sequence[PlacedImage]) -> int:
+    """The length of a shared prefix, less any image that it would cut."""
+    return next((one.start for one in images if one.start < shared < one.stop), shared)
+
+
 def filler() -> MicroBatch:
     """A micro-batch of one token, and no member."""
     return MicroBatch().add([0], [[0]])
 
 
 def _inputs(sample: Sample) -> np.ndarray:
-    """A row for each input: its id and, with router replay, its experts, as it can be shared only if both are alike."""
-    ids = sample.token_ids[:-1, None]
+    """A row for each input: its identity and, with router replay, its experts, as it can be shared only if both are alike."""
+    ids = identities(sample.token_ids, sample.images)[:-1, None]
     return np.hstack([ids, np.concatenate(sample.routing).reshape(len(ids), -1)]) if sample.routing else ids
 
 

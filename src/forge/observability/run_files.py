@@ -14,6 +14,7 @@ from forge.config.paths import expanded
 from forge.errors import InputError
 
 METRICS = "metrics.jsonl"
+THUMBNAILS = "thumbnails"
 PLACEMENT = "placement.json"
 
 Row = dict[str, Any]

@@ -9,6 +9,9 @@ from forge.rewards.maths import math_reward
 from forge.rewards.maths.answers import without_reasoning
 from forge.rewards.reasoning_gym import reasoning_gym_reward
 
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+_NUMBERS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
+
 
 def exact_match_reward(prompt: Any, response: str, target: Any, *, answer_text: str | None = None) -> float:
     """1 when the answer is the target, apart from white space around it."""
@@ -23,6 +26,14 @@ def last_word_reward(
     """1 when the target is the only one of the row's `words` that the answer names."""
     named = set(re.findall(r"\w+", without_reasoning(response, answer_text).lower())) & set(words)
     return float(named == {target})
+
+
+def count_reward(prompt: Any, response: str, target: Any, *, answer_text: str | None = None) -> float:
+    """1 when the first whole number in the answer is the target. Those up to twelve may be words."""
+    for word in re.findall(r"\d+|[a-z]+", without_reasoning(response, answer_text).lower()):
+        if word.isdecimal() or word in _NUMBERS:
+            return float(_NUMBERS.get(word, word) == str(target).strip())
+    return 0.0
 
 
 def thinking_reward(
@@ -86,6 +97,7 @@ def environment_reward(environment_reward: float | None) -> float | None:
 
 
 BUILT_IN: dict[str, Callable[..., float | None]] = {
+    "count": count_reward,
     "environment": environment_reward,
     "exact_match": exact_match_reward,
     "last_word": last_word_reward,

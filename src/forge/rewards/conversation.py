@@ -11,11 +11,15 @@ _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 def conversation(problem: Problem, response: Response, reasoning: bool) -> tuple[Messages, Messages]:
-    """The prompt's messages, with the system prompt, and the turns after them, with or without their `reasoning`."""
+    """The prompt's messages, with the system prompt, and the turns after them, with or without their `reasoning`.
+
+    Of an image only its mark stays.
+    """
     asked = [{"role": "user", "content": problem.prompt}] if isinstance(problem.prompt, str) else list(problem.prompt)
     if problem.system and asked[0]["role"] != "system":
         asked.insert(0, {"role": "system", "content": problem.system})
     turns = list(response.messages or [{"role": "assistant", "content": response.text}])
+    asked, turns = ([{k: v for k, v in one.items() if k != "images"} for one in own] for own in (asked, turns))
     start = asked.pop()["content"] if asked[-1]["role"] == turns[0]["role"] == "assistant" else ""
     if start:  # The policy has continued a started turn.
         turns[0] = turns[0] | {"content": start + (turns[0].get("content") or "")}

@@ -1,6 +1,6 @@
 """What an algorithm trains on: prompts to sample from, or sequences as they are. The dataset actor holds one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,15 +10,17 @@ from forge.config.model import ModelSpec, read_model_config
 from forge.config.schema import Config, DatasetConfig, OfflineConfig, SourceConfig
 from forge.data.columns import PARTS_OF_A_PROMPT
 from forge.data.conversations import read_conversations
+from forge.data.image_cells import images_in
 from forge.data.masking import Example
 from forge.data.mixture import turn_at
-from forge.data.preferences import check_pairs, read_pairs
+from forge.data.preferences import check_pairs, images_of_pairs, read_pairs
 from forge.data.prompts import PromptSet, prompt_encoder, read_held_out, require_unchanged, with_system_prompt
-from forge.data.rows import HEAD_ROWS, Row, survey
+from forge.data.rows import HEAD_ROWS, Row, read_rows, survey
 from forge.data.sources import data_files
-from forge.data.tokenizer import describe_tools, load_tokenizer
+from forge.data.tokenizer import describe_tools, load_run_tokenizer
 from forge.environments.handlers import AgentCode, EnvironmentCode
 from forge.errors import InputError
+from forge.images import Image
 from forge.observability import Reduce, record_metric
 from forge.rewards.functions import JUDGE, RewardFunction, about, configured_rewards, rewards_by_source
 from forge.rewards.judge import Judge
@@ -34,7 +36,7 @@ class Dataset:
 
     def __init__(self, config: Any, spec: ModelSpec) -> None:
         self._config, self._spec = config, spec
-        self._tokenizer = load_tokenizer(spec.tokenizer_folder, config.chat_template)
+        self._tokenizer = load_run_tokenizer(spec, config.chat_template)
         self._vocabulary = read_model_config(spec.folder).get("vocab_size")
 
     @classmethod
@@ -44,6 +46,11 @@ class Dataset:
     @classmethod
     def check_tokens(cls, config: Any, spec: ModelSpec) -> None:
         """Before a wait in a queue, refuse what tokenising the first rows shows."""
+
+    @classmethod
+    def images(cls, source: DatasetConfig) -> Iterator[list[Image]]:
+        """The images of each of a source's rows."""
+        return iter(())
 
     def load(self) -> int:
         """Read the data, and return the number of rows in an epoch."""
@@ -89,6 +96,10 @@ class Prompts(Dataset):
                 except InputError:  # Only later rows may have the column.
                     with about(source):
                         reader.check(*(found := survey(source, whole=True)))
+
+    @classmethod
+    def images(cls, source: DatasetConfig) -> Iterator[list[Image]]:
+        return (images_in(row.prompt) for row in (() if source.is_reasoning_gym else read_rows(source)))
 
     def _load(self) -> int:
         self._sources = self._config.training_sources()
@@ -171,7 +182,7 @@ class Sequences(Dataset):
         return tuple(
             Group(
                 Prompt(Slot(step, index), _NO_ROW, (), held_out, eval_set=name),
-                tuple(Episode((Sample(one.token_ids, one.loss_mask),)) for one in examples),
+                tuple(Episode((Sample(one.token_ids, one.loss_mask, images=one.images),)) for one in examples),
             )
             for index, examples in enumerate(group for row in rows for group in self.groups(row))
         )
@@ -187,6 +198,12 @@ class Conversations(Sequences):
         for source in config.data_sources():
             for _ in () if is_prepared(source.path) else islice(read_conversations(source), _checked_rows(config)):
                 pass
+
+    @classmethod
+    def images(cls, source: DatasetConfig) -> Iterator[list[Image]]:
+        from forge.data.examples import images_of_rows
+
+        return images_of_rows(source)
 
     def rows(self, source: DatasetConfig, limit: int | None) -> Any:
         from forge.data.examples import load_rows
@@ -204,6 +221,10 @@ class Preferences(Sequences):
     def check(cls, config: OfflineConfig) -> None:
         for source in config.data_sources():
             check_pairs(source, _checked_rows(config))
+
+    @classmethod
+    def images(cls, source: DatasetConfig) -> Iterator[list[Image]]:
+        return images_of_pairs(source)
 
     def rows(self, source: DatasetConfig, limit: int | None) -> Any:
         from forge.data.examples import cached_rows

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from forge.data.rows import Row
 from forge.environments import Reply
+from forge.images import PlacedImage, images_of, with_images
 from forge.observability.metrics import Records, metric_scope
 
 _UNREAD = Reply("", "")
@@ -31,13 +32,17 @@ class Sample:
     """Numbers for each target, by name. A sampler gives `logprobs` and `policy_versions`."""
     routing: tuple[np.ndarray, ...] = ()
     """With router replay, the [tokens, layers, top_k] experts of all but the last token. Samples share the parts."""
+    images: tuple[PlacedImage, ...] = ()
+    """In order. An image token at any other place is an ordinary token."""
 
     def __post_init__(self) -> None:
         ids, mask = np.asarray(self.token_ids, np.int32), np.asarray(self.loss_mask, bool)
         if ids.ndim != 1 or ids.shape != mask.shape or len(ids) < 2 or mask[0] or not mask[-1]:
             raise ValueError("a sample's loss_mask needs an entry for each token: the first false, and the last true")
         values = {name: np.asarray(value) for name, value in self.values.items()}
-        vars(self).update(token_ids=ids, loss_mask=mask, values=values)
+        vars(self).update(token_ids=ids, loss_mask=mask, values=values, images=tuple(self.images))
+        if any(one.stop >= len(ids) or mask[one.start : one.stop].any() for one in self.images):
+            raise ValueError("a sample's images must lie among its tokens that carry no loss")
         for name, value in values.items():
             if value.dtype.kind not in "biuf" or value.shape[:1] != (self.targets,):
                 raise ValueError(f"{name} must be numbers, for each of the {self.targets} tokens that carry loss")
@@ -46,13 +51,13 @@ class Sample:
     def of(cls, prompt_ids: Sequence[int], response_ids: Sequence[int], **values: Any) -> "Sample":
         """A sample whose targets are the response."""
         mask = np.frombuffer(bytes(len(prompt_ids)) + b"\1" * len(response_ids), bool)
-        return cls(_array("i", prompt_ids, response_ids), mask, values)
+        return cls(_array("i", prompt_ids, response_ids), mask, values, images=images_of(prompt_ids))
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Sample) or self.values.keys() != other.values.keys():
+        if not isinstance(other, Sample) or self.values.keys() != other.values.keys() or self.images != other.images:
             return False
         ours, theirs = (
             [one.token_ids, one.loss_mask, *map(one.values.get, self.values), *one.routing] for one in (self, other)
@@ -62,7 +67,7 @@ class Sample:
     def __reduce__(self) -> tuple[Any, ...]:
         """As bytes, which pickle several times as fast as arrays."""
         values = [(name, _bytes(value), value.dtype.str, value.shape) for name, value in self.values.items()]
-        return _unpickled_sample, (_bytes(self.token_ids), _bytes(self.loss_mask), values, self.routing)
+        return _unpickled_sample, (_bytes(self.token_ids), _bytes(self.loss_mask), values, self.routing, self.images)
 
     @property
     def targets(self) -> int:
@@ -92,10 +97,16 @@ def _bytes(array: np.ndarray) -> bytes:
     return array.base if isinstance(array.base, bytes) and len(array.base) == array.nbytes else array.tobytes()
 
 
-def _unpickled_sample(ids: bytes, mask: bytes, values: list[Any], routing: tuple[np.ndarray, ...]) -> Sample:
+def _unpickled_sample(
+    ids: bytes, mask: bytes, values: list[Any], routing: tuple[np.ndarray, ...], images: tuple[PlacedImage, ...]
+) -> Sample:
     arrays = {name: np.ndarray(shape, dtype, data) for name, data, dtype, shape in values}
     vars(sample := object.__new__(Sample)).update(
-        token_ids=np.frombuffer(ids, np.int32), loss_mask=np.frombuffer(mask, bool), values=arrays, routing=routing
+        token_ids=np.frombuffer(ids, np.int32),
+        loss_mask=np.frombuffer(mask, bool),
+        values=arrays,
+        routing=routing,
+        images=images,
     )
     return sample
 
@@ -135,7 +146,7 @@ class Completion:
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
-        return tuple(self.sample.token_ids[: self.sample.prompt_length].tolist())
+        return with_images(self.sample.token_ids[: self.sample.prompt_length].tolist(), self.sample.images)
 
     @property
     def token_ids(self) -> tuple[int, ...]:
@@ -213,6 +224,7 @@ class Episode:
 
 def _continues(sample: Sample, earlier: Sample) -> bool:
     fits = len(earlier) <= sample.prompt_length and sample.values.keys() == earlier.values.keys()
+    fits &= earlier.images == tuple(one for one in sample.images if one.start < len(earlier))
     return fits and np.array_equal(sample.token_ids[: len(earlier)], earlier.token_ids)
 
 
@@ -221,7 +233,7 @@ def _joined(earlier: Sample, later: Sample) -> Sample:
     values = {name: np.concatenate([value, later.values[name]]) for name, value in earlier.values.items()}
     # Sampled tokens keep the experts with which they were scored. The rest were first read in the later call.
     routing = later.routing and (*earlier.routing, np.concatenate(later.routing)[len(earlier) - 1 :].copy())
-    return Sample(later.token_ids, mask, values, routing)
+    return Sample(later.token_ids, mask, values, routing, later.images)
 
 
 ModelInput = Sequence[int] | str | list[dict[str, Any]]
@@ -232,7 +244,7 @@ class Sampler(Protocol):
     """A rollout's way to the policy. It stays on one replica, for its prefix cache, and outlasts that one's death."""
 
     prompt_ids: tuple[int, ...]
-    """The row's prompt, after the chat template."""
+    """The row's prompt, after the chat template. Ids that continue a prompt of this sampler's get its images."""
     group_size: int
     """The number of episodes to make. In evaluation it is `eval.samples`, and a group of 1 is greedy."""
     max_tokens: int

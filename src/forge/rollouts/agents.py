@@ -7,6 +7,8 @@ from functools import partial
 from forge.config.schema import Config
 from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
+from forge.data.image_cells import for_clients, images_in
+from forge.data.processor import takes_images
 from forge.environments.handlers import AgentCode, Failure
 from forge.observability import record_metric
 from forge.rl.types import Episode
@@ -23,7 +25,7 @@ class Agents:
         self._config, self._chat, workers = config, chat, config.environment.workers
         limit = (config.agent_timeout_s, "agent_timeout_s")
         self.pool = WorkerPool(partial(AgentCode, config), workers or cores, *limit, grows=not workers)
-        self._endpoint = Endpoint(max_tokens)
+        self._endpoint = Endpoint(max_tokens, takes_images(chat.tokenizer))
 
     async def start(self) -> None:
         # Clients would send even their calls of this host to a proxy.
@@ -43,7 +45,12 @@ class Agents:
     async def play(self, task: Task, generate: Generate, tries: int) -> Outcome:
         row = task.row
         session = Session(self._config, self._chat, task.max_tokens, generate, row.chat_template_kwargs)
-        own = {"base_url": self._endpoint.base_url, "model": MODEL, "messages": as_messages(row.prompt, row.system)}
+        own = {
+            "base_url": self._endpoint.base_url,
+            "model": MODEL,
+            "messages": for_clients(as_messages(row.prompt, row.system)),
+        }
+        own |= {"prompt": for_clients(as_messages(row.prompt, None))} if images_in(row.prompt) else {}
         async with Lease(self.pool, self._is_async, tries) as lease:
             try:
                 with self._endpoint.serving(session) as key:

@@ -9,7 +9,7 @@ from typing import Any
 
 from forge.config.schema import Config
 from forge.data.chat_format import ChatFormat
-from forge.data.messages import Message, Messages
+from forge.data.messages import Message, Messages, with_own_images
 from forge.data.transcript import Context, Transcript, Turn
 from forge.errors import suggest
 from forge.observability import Reduce, notice, record_metric
@@ -154,7 +154,10 @@ class Session:
         place, skipped = 0, 0 if self._noted else asked
         for index, message in enumerate(map(_for_people, conversation)):
             calls = [call.get("id") for call in message.get("tool_calls", ())]
-            known, key = len(self._noted), (place, repr((message["role"], message["content"].strip(), calls)))
+            known, key = (
+                len(self._noted),
+                (place, repr((message["role"], message["content"].strip(), calls, message.get("images")))),
+            )
             place = self._noted.setdefault(key, known + 1)
             if place > known and index >= skipped:
                 self.messages.append(message)
@@ -205,10 +208,10 @@ def _errors(turn: Turn) -> Messages:
 
 def _for_people(message: Message) -> Message:
     """With text as its content, and without empty fields."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
-    return {key: value for key, value in message.items() if value} | {"content": str(content)}
+    if isinstance(message.get("content"), list) or message.get("images"):
+        (read,) = with_own_images([message])
+        message = message | {"content": read["content"], "images": read.get("images")}
+    return {key: value for key, value in message.items() if value} | {"content": str(message.get("content") or "")}
 
 
 def as_events(completion: dict[str, Any], with_usage: bool) -> Iterator[str]:

@@ -13,6 +13,7 @@ from typing import Any
 from aiohttp import web
 
 from forge.errors import InputError
+from forge.images import MAX_BYTES
 from forge.rollouts.chat_completions import ApiError, Session, as_events
 
 HOST, MODEL = "127.0.0.1", "policy"
@@ -23,9 +24,9 @@ Route = Callable[[Session, Any], Coroutine[Any, Any, web.StreamResponse]]
 
 
 class Endpoint:
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, max_tokens: int, takes_images: bool = False) -> None:
         self._sessions: dict[str, tuple[Session, Context, set[asyncio.Future[Any]]]] = {}
-        self._max_bytes = _SPARE_BYTES + _BYTES_A_TOKEN * max_tokens
+        self._max_bytes = _SPARE_BYTES + _BYTES_A_TOKEN * max_tokens + takes_images * MAX_BYTES * 4 // 3
         self._routes: dict[str, Route] = {"GET /v1/models": _models, "POST /v1/chat/completions": _chat_completion}
         application = web.Application(client_max_size=self._max_bytes)
         application.router.add_route("*", "/{path:.*}", self._handle)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forge.config.schema import Config
+from forge.data.messages import with_own_images
 from forge.data.rows import Row
 from forge.errors import InputError
 from forge.generation.engine import derive_seed
+from forge.images import identities, images_of, with_images
 from forge.observability import Reduce, Tracer, record_metric
 from forge.rl.types import Completion, Episode, ModelInput, Prompt, Sampler
 
@@ -49,6 +51,9 @@ class PolicySampler:
         self.prompt, self._config, self._policy, self._generate = prompt, config, policy, generate
         self._calls = 0
         self._asked = copy.deepcopy(prompt.row.prompt)  # A rollout may add to the row's messages in place.
+        self._illustrated: dict[bytes, tuple[int, ...]] = {}
+        """The prompts with images that the rollout has been given."""
+        self._note(prompt.token_ids)
 
     async def __call__(self, prompt: ModelInput, *, n: int = 1, **overrides: Any) -> list[Completion]:
         if unknown := overrides.keys() - {"max_tokens", "stop", "seed"}:
@@ -65,28 +70,54 @@ class PolicySampler:
         self._calls += 1
         call = SamplerCall(given, n, max_tokens, seed, self._temperature, stops)
         with Tracer("policy_perf/generate"):
-            return await self._generate(call)
+            completions = await self._generate(call)
+        if completions[0].sample.images:
+            self._note(completions[0].prompt_ids)
+        return completions
+
+    def _note(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        images = images_of(ids)
+        for count, last in enumerate(images, start=1):
+            start = with_images(ids[: last.stop], images[:count])
+            self._illustrated[identities(start, images[:count]).tobytes()] = start
+        return ids
+
+    def _with_images(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Ids that a rollout has put together in a list, with the images of the prompt that they continue."""
+        known = [one for one in self._illustrated.values() if len(one) < len(ids) and ids[: len(one)] == one]
+        images = max(map(images_of, known), key=len, default=())
+        if any(images_of(one) != images[: len(images_of(one))] for one in known):
+            raise InputError(
+                "the rollout's ids continue several prompts that differ only in their images; add tuples to the "
+                "prompt's own ids, as in completion.prompt_ids + completion.token_ids"
+            )
+        return with_images(ids, images)
 
     def _input(self, prompt: Any) -> tuple[int, ...] | Row:
         if prompt is self.prompt_ids or (isinstance(prompt, str | list) and prompt == self._asked):
             return self.prompt_ids
+        if images_of(prompt):
+            return prompt
         if isinstance(prompt, Sequence) and prompt and (isinstance(prompt, str) or isinstance(prompt[0], dict)):
-            return replace(self.prompt.row, prompt=prompt if isinstance(prompt, str) else [*prompt], columns={})
+            return replace(
+                self.prompt.row, prompt=prompt if isinstance(prompt, str) else with_own_images([*prompt]), columns={}
+            )
         try:
-            return tuple(map(operator.index, prompt))
+            ids = tuple(map(operator.index, prompt))
         except TypeError:
             raise InputError(
                 f"a sampler takes token ids, text or a list of chat messages, and not {prompt!r:.200}"
             ) from None
+        return self._with_images(ids) if self._config.rollout else ids
 
     async def extend(self, completion: Completion, messages: list[dict[str, Any]]) -> tuple[int, ...]:
         if not messages:
             raise InputError("a sampler needs at least one message to extend a completion with")
         row = self.prompt.row
         said = await self._policy.between_turns.route(
-            completion.token_ids, messages, row.tools, row.chat_template_kwargs
+            completion.token_ids, with_own_images(messages), row.tools, row.chat_template_kwargs
         )
-        return (*completion.sample.token_ids.tolist(), *said)
+        return self._note(completion.prompt_ids + completion.token_ids + said)
 
     async def encode(self, text: str) -> tuple[int, ...]:
         return await self._policy.encode.route(text)

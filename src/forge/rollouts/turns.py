@@ -14,12 +14,14 @@ from typing import Any
 from forge.config.schema import Config
 from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
-from forge.data.messages import Messages
+from forge.data.image_cells import images_in, joined
+from forge.data.messages import Messages, with_own_images
 from forge.data.rows import Row
 from forge.data.tokenizer import describe_tools
 from forge.data.transcript import Transcript
 from forge.environments import Reply, Step, ToolCall
 from forge.environments.handlers import EnvironmentCode, Failure
+from forge.errors import InputError
 from forge.observability import Reduce, notice, record_metric
 from forge.rl.types import Completion, Episode
 from forge.rollouts.tasks import Generate, Outcome, Task, episodes_in_flight
@@ -30,6 +32,17 @@ MAX_CALLS_A_TURN = 16
 
 class _Failed(Exception):
     """The environment has failed, and its episode with it."""
+
+
+def _read(said: Any) -> Messages:
+    """An environment's or a tool's messages, with their images. One that cannot be used fails the episode."""
+    try:
+        messages = with_own_images(said)
+        for image in images_in(messages):
+            image.checked_size()
+    except InputError as error:
+        raise _Failed(str(error)) from None
+    return messages
 
 
 class Turns:
@@ -99,11 +112,10 @@ class _Play:
         row = self._task.row
         if not (self._turns.may_observe and (said := (await self._ask("reset", self._task.values)).say)):
             return row
-        assert isinstance(said, list)
-        self._messages += said
+        self._messages += (said := _read(said))
         *prompt, last = as_messages(row.prompt, None)
         if last["role"] == said[0]["role"] == "user":
-            last, said = last | {"content": f"{last['content']}\n\n{said[0]['content']}"}, said[1:]
+            last, said = joined([last, said[0]]), said[1:]
         return replace(row, prompt=[*prompt, last, *said])
 
     async def _converse(self, row: Row, generate: Generate) -> bool:
@@ -135,8 +147,7 @@ class _Play:
         """What follows the model's turn, or None if the episode is over. The last turn's results would go unread."""
         if not reply.calls:
             said = (await self._ask("step", reply)).say if self._config.environment.fn else None
-            assert not isinstance(said, str)
-            return said
+            return _read(said) if said else None
         results = []
         for index, call in enumerate(reply.calls[: MAX_CALLS_A_TURN + 1]):
             if is_last and call.name not in self._turns.code.methods:
@@ -144,11 +155,13 @@ class _Play:
             if (text := await self._run_tool(call, index)) is None:
                 return None
             # JSON can spell half of a surrogate pair, which no tokenizer takes.
-            name, content = (one.encode(errors="replace").decode() for one in (call.name, text))
+            name, content = (
+                one.encode(errors="replace").decode() if isinstance(one, str) else one for one in (call.name, text)
+            )
             results.append({"role": "tool", "tool_call_id": call.id, "name": name, "content": content})
-        return results
+        return _read(results)
 
-    async def _run_tool(self, call: ToolCall, index: int) -> str | None:
+    async def _run_tool(self, call: ToolCall, index: int) -> str | list[dict[str, Any]] | None:
         """A tool's error is the model's to read, as it is usually the model's mistake. None ends the episode."""
         code = self._turns.code
         if index == MAX_CALLS_A_TURN:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 import numpy as np
 
+from forge.images import Image
 from forge.rl.types import Group
 
 _field_types = cache(get_type_hints)
@@ -31,14 +32,16 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     timedelta: (lambda value: [value.days, value.seconds, value.microseconds], lambda parts: timedelta(*parts)),
     Decimal: (str, Decimal),
     UUID: (str, UUID),
+    Image: (lambda value: [*vars(value).values()], lambda fields: Image(*fields)),
 }
 _DECODERS = {kind.__name__: decode for kind, (_, decode) in _CODECS.items()}
 
 
 def dump_group(group: Group) -> str:
     """Raises TypeError for a value that would not come back as it is."""
-    # A group's samples share the prompt's routing, so each array is written once and named by its place.
+    # A group's samples share the prompt's routing and images, so each is written once and named by its place.
     arrays: dict[int, tuple[int, np.ndarray]] = {}
+    images: dict[Image, int] = {}
 
     def plain(kind: Any, value: Any) -> Any:
         kind, origin, arguments = _parts(kind)
@@ -46,6 +49,8 @@ def dump_group(group: Group) -> str:
             return None
         if kind is np.ndarray:
             return arrays.setdefault(id(value), (len(arrays), value))[0]
+        if kind is Image:
+            return images.setdefault(value, len(images))
         if origin in (tuple, list):
             return value if arguments[0] in (int, float) else [plain(arguments[0], item) for item in value]
         if origin in (dict, Mapping):
@@ -56,7 +61,7 @@ def dump_group(group: Group) -> str:
 
     stored = plain(Group, group)
     table = [[base64.b64encode(one.tobytes()).decode(), one.dtype.str, one.shape] for _, one in arrays.values()]
-    return json.dumps({"group": stored, "arrays": table})
+    return json.dumps({"group": stored, "arrays": table} | ({"images": _tagged([*images])} if images else {}))
 
 
 def load_group(line: str | bytes) -> Group:
@@ -72,6 +77,8 @@ def load_group(line: str | bytes) -> Group:
             return None
         if kind is np.ndarray:
             return arrays[value] if isinstance(value, int) else value
+        if kind is Image:
+            return stored["images"][value]
         if origin in (tuple, list):
             return origin(value if arguments[0] in (int, float) else (typed(arguments[0], item) for item in value))
         if origin in (dict, Mapping):

@@ -68,7 +68,9 @@ def launch(
         files = {getattr(sys.modules.get(getattr(part, "__module__", "")), "__file__", None) for part in parts}
         frozen = [plan.frozen_model(role).folder for role in config.frozen_models()]
         programs = [Path(file).resolve() for file in files if file]
-        folder = RunFolder(plan.asked, programs, frozen, plan.model, [one.folder for one in plan.reward_models])
+        folder = RunFolder(
+            plan.asked, programs, frozen, plan.model, [one.folder for one in plan.reward_models], plan.image_digests
+        )
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -6,9 +6,10 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ from forge.config.schema import TrainingConfig
 from forge.controller.restarts import FaultEvent
 from forge.controller.sidecar import ProcessInfo
 from forge.errors import InputError
-from forge.observability.run_files import PLACEMENT
+from forge.images import Image
+from forge.observability.report.groups import MAX_EPISODES
+from forge.observability.run_files import PLACEMENT, THUMBNAILS
 from forge.planning.placement import Assignment, Placement
 from forge.rl.types import Group, Sample
 from forge.run import resume
@@ -44,12 +47,13 @@ class RunFolder:
         frozen: Sequence[str] = (),
         model: ModelSpec | None = None,
         reward_models: Sequence[str] = (),
+        images: Mapping[str, str] | None = None,
     ) -> None:
         """Claim `output_dir`, for a new run or to go on with the one there. A refusal changes nothing.
 
         `programs` are the algorithm's files, and `frozen` has the folders of the frozen models' weights.
         """
-        self.snapshot = take_snapshot(config, programs, model)
+        self.snapshot = take_snapshot(config, programs, model, images)
         environment = resume.fixed_environment(config, self.snapshot)
         self.digests = InputDigests.of(self.snapshot, environment, frozen, reward_models)
         self.first_name = expanded(str(config.output_dir)).absolute()
@@ -150,7 +154,18 @@ class RunFolder:
     def write_episodes(self, kind: str, step: int, groups: Iterable[Group]) -> None:
         """`kind` is `rollouts` or `eval`."""
         (self.path / kind).mkdir(exist_ok=True)
+        self._write_thumbnails(groups := list(groups))
         _replace(self.path / kind / f"step_{step:06}.jsonl", (line for one in groups for line in episode_lines(one)))
+
+    def _write_thumbnails(self, groups: Sequence[Group]) -> None:
+        """For the episodes that the report may show."""
+        for _, own in groupby(groups, lambda group: group.prompt.eval_set):
+            episodes = islice((episode for group in own for episode in group.episodes), MAX_EPISODES)
+            for image in {placed.image for one in episodes for sample in one.samples for placed in sample.images}:
+                if not (path := self.path / THUMBNAILS / f"{image.digest}.jpg").exists():
+                    path.parent.mkdir(exist_ok=True)
+                    with suppress(InputError):  # Its file has gone since, which the roles that need it will say.
+                        _replace(path, [image.thumbnail()])
 
 
 def episode_lines(group: Group) -> Iterator[bytes]:
@@ -160,11 +175,13 @@ def episode_lines(group: Group) -> Iterator[bytes]:
         place["set"] = group.prompt.eval_set or None
     elif group.prompt.source:
         place["source"] = group.prompt.source
-    shared = json.dumps(place | {"group": slot.index, "prompt": row.prompt, "target": row.target}).encode()
+    shared = json.dumps(
+        place | {"group": slot.index, "prompt": row.prompt, "target": row.target}, default=_described
+    ).encode()
     for index, episode in enumerate(group.episodes):
         own = {"episode": index} | {name: getattr(episode, name) for name in _EPISODE_FIELDS}
         own |= {name: value for name in ("reward_failed", "messages") if (value := getattr(episode, name))}
-        texts = json.dumps(own).encode()
+        texts = json.dumps(own, default=_described).encode()
         for numbers in [_numbers(sample, bool(episode.messages)) for sample in episode.samples] or [_NO_SAMPLE]:
             # orjson writes numbers ten times as fast, but refuses some text that a data set may hold.
             yield b"%b, %b, %b\n" % (
@@ -174,10 +191,18 @@ def episode_lines(group: Group) -> Iterator[bytes]:
             )
 
 
+def _described(value: Any) -> Any:
+    """What stands in JSON for an image in a message. A rollout's own messages may hold one in any form."""
+    return value.described() if isinstance(value, Image) else f"<{type(value).__name__}>"
+
+
 def _numbers(sample: Sample, with_mask: bool) -> dict[str, Any]:
     """A token that was not sampled has null for a value."""
     start, ids = sample.prompt_length, np.ascontiguousarray(sample.token_ids)
-    numbers, mask = {"prompt_ids": ids[:start], "token_ids": ids[start:]}, sample.loss_mask[start:]
+    numbers: dict[str, Any] = {"prompt_ids": ids[:start], "token_ids": ids[start:]}
+    mask = sample.loss_mask[start:]
+    if sample.images:
+        numbers["images"] = [one.image.described() | {"runs": one.runs} for one in sample.images]
     values = {name: sample.values[name] for name in ("logprobs", "policy_versions") if name in sample.values}
     if mask.all() and not with_mask:
         return numbers | {name: np.ascontiguousarray(own) for name, own in values.items()}

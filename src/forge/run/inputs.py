@@ -24,10 +24,15 @@ _MAX_NAMED = 5
 _TOKEN = re.compile(rb"(?<=change-)[0-9a-f]{12}")
 
 
-def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: ModelSpec | None = None) -> InputSnapshot:
+def take_snapshot(
+    config: TrainingConfig,
+    programs: Sequence[Path],
+    model: ModelSpec | None = None,
+    images: Mapping[str, str] | None = None,
+) -> InputSnapshot:
     """Read the user's code and chat template as they are now, and note the versions of the data and the model.
 
-    `programs` are the files that define the algorithm.
+    `programs` are the files that define the algorithm, and `images` are the plan's `image_digests`.
     """
     sources = [source for name in config.user_code() if (source := name.rpartition(":")[0])]
     named = {source: str(expanded(source).resolve()) for source in sources if source.endswith(".py")}
@@ -41,10 +46,14 @@ def take_snapshot(config: TrainingConfig, programs: Sequence[Path], model: Model
             files[named[template]] = Path(named[template]).read_bytes()
         trained = config.training_sources() * config.trains
         data = tuple(DataVersion.of(source.path, data_files(source), source.streaming) for source in trained)
-        small = ModelFiles.of(model.folder, model.tokenizer_folder, not template) if model else ModelFiles()
+        small = (
+            ModelFiles.of(model.folder, model.tokenizer_folder, not template, images is not None)
+            if model
+            else ModelFiles()
+        )
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
-    return InputSnapshot(files, named, data, WorkingFolder.here(), small, opened)
+    return InputSnapshot(files, named, data, WorkingFolder.here(), small, opened, dict(images or {}))
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class InputDigests:
         weights = {folder: weights_checksum(folder) for folder in frozen} or None
         return cls(
             code,
-            _data_digests(snapshot.data) or None,
+            _data_digests(snapshot.data) | snapshot.images or None,
             environment,
             weights,
             snapshot.model.digests or None,

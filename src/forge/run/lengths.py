@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from forge.config.keys import AUTO, given
+from forge.config.model import ModelSpec
 from forge.config.schema import SameConfig
 from forge.data.prompts import Measured, measure
 from forge.planning.advice import changed
@@ -27,8 +28,8 @@ class SettledLengths(Generic[SameConfig]):
     reasons: dict[str, str]
 
 
-def settle_lengths(asked: SameConfig, settings: Settings, tokenizer_folder: str | None) -> SettledLengths[SameConfig]:
-    """`settings` are the model's config.json. With no tokenizer the data is not read, and its prompts are assumed."""
+def settle_lengths(asked: SameConfig, settings: Settings, spec: ModelSpec | None) -> SettledLengths[SameConfig]:
+    """`settings` are the model's config.json. With no `spec` the data is not read, and its prompts are assumed."""
     if not (config := asked.online):
         check_positions(asked, settings)
         return SettledLengths(asked, asked.batch_shape().longest, {})
@@ -37,11 +38,11 @@ def settle_lengths(asked: SameConfig, settings: Settings, tokenizer_folder: str 
     check_positions(changed(config, shortest), settings)
     room = context - given(config.max_res_tokens, min(ANSWER_TOKENS, context // 2))
     found = Measured(0, 0, reasons=False)
-    if tokenizer_folder and (config.eval.names or AUTO in (config.max_req_tokens, config.max_res_tokens)):
-        found = measure(config, tokenizer_folder, context)
+    if spec and (config.eval.names or AUTO in (config.max_req_tokens, config.max_res_tokens)):
+        found = measure(config, spec, context)
 
     prompt, response, reasons = config.max_req_tokens, config.max_res_tokens, {}
-    if prompt == AUTO and tokenizer_folder:
+    if prompt == AUTO and spec:
         wanted = found.training * (_STREAMS_HEADROOM if found.is_partial else _HEADROOM)
         # Where no prompt fits, the dataset actor's refusal then names the model's own limit.
         rounded = math.ceil(wanted / _UNIT) * _UNIT if wanted or context == sys.maxsize else room

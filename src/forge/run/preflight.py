@@ -15,6 +15,7 @@ from forge.config.model import (
     check_stored_types,
     find_model,
     find_tokenizer,
+    has_vision_tower,
     read_model_config,
     sends_adapter,
 )
@@ -38,6 +39,7 @@ from forge.run.algorithm import Algorithm
 from forge.run.capacity import check_asked_gpus, fit
 from forge.run.evaluation import check_evaluation
 from forge.run.lengths import SettledLengths, settle_lengths
+from forge.run.vision import settle_vision
 
 _ASSUMED_GPUS = 72
 
@@ -58,6 +60,8 @@ class Plan:
     other_models: dict[str, str] = field(default_factory=dict)
     """The folder of each frozen model that is not the starting one, by its role."""
     reward_models: list[RewardModelSpec] = field(default_factory=list)
+    image_digests: dict[str, str] | None = None
+    """If the training data has images, a digest of the image files that each source names."""
 
     def frozen_model(self, role: str) -> ModelSpec:
         other = self.other_models.get(role)
@@ -91,16 +95,18 @@ def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
     algorithm.dataset.check(config)
     if config.chat_template:
         read_chat_template(config.chat_template)
-    model, lengths = _find_model(config, placement.dtype)
+    model, lengths, images = _find_model(config, algorithm.dataset, placement.dtype)
     frozen = config.frozen_models() if config.trains else {}
     others = {role: _find_other(one.model, model) for role, one in frozen.items() if one.model}
+    for role in (role for role, folder in others.items() if images is not None and not has_vision_tower(folder)):
+        raise InputError(f"the data has images, and {frozen[role].model} takes only text")
     config, reasons = lengths.config, reasons | lengths.reasons
     if config.online:
         configured_rewards(config.online)
     if config.epochs:
         config, reasons["steps"] = _settle_steps(config, algorithm.dataset, model)
     plan = _placed(Plan(algorithm, config, config, model, placement, reasons, other_models=others), placement)
-    plan = replace(plan, reward_models=find_reward_models(config))
+    plan = replace(plan, reward_models=find_reward_models(config), image_digests=images)
     if not config.trains:
         return plan
     if config.provisioner.launcher == "local":
@@ -206,16 +212,20 @@ def _find_other(name: str, model: ModelSpec) -> str:
     return folder
 
 
-def _find_model(config: TrainingConfig, dtype: str) -> tuple[ModelSpec, SettledLengths[Any]]:
+def _find_model(
+    config: TrainingConfig, dataset: type[Dataset], dtype: str
+) -> tuple[ModelSpec, SettledLengths[Any], dict[str, str] | None]:
     folder, settings = _find_weights(config.model, with_weights=config.init == "pretrained")
     if config.trains:
         check_layout(config, settings)
     tokenizer = find_tokenizer(config.tokenizer or config.model)
-    lengths, seed = settle_lengths(config, settings, tokenizer), config.seed if config.init == "random" else None
-    spec = ModelSpec(folder, tokenizer, dtype, lengths.max_tokens, seed, fixed_rope=bool(config.online))
+    seed = config.seed if config.init == "random" else None
+    spec = ModelSpec(folder, tokenizer, dtype, random_seed=seed, fixed_rope=bool(config.online))
+    spec, images = settle_vision(config, dataset, spec)
+    lengths = settle_lengths(config, settings, spec)
     if spec.is_merged and config.trainer.lora.rank and config.trainer.lora.export == "adapter":
         notice(f"the run exports merged weights, as its new adapter fits only on top of the adapter {config.model}")
-    return spec, lengths
+    return replace(spec, max_tokens=lengths.max_tokens), lengths, images
 
 
 def _warn(config: TrainingConfig) -> None:

@@ -1,0 +1,69 @@
+"""Decides what a run does with the model's vision tower, from its data and its code."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import PIL.Image
+
+from forge.config.model import ModelSpec, has_vision_tower
+from forge.config.schema import DatasetConfig, TrainingConfig
+from forge.data.processor import processor_of
+from forge.data.prompts import in_a_worker
+from forge.data.rows import HEAD_ROWS
+from forge.data.tokenizer import hide_torch_from_transformers, load_run_tokenizer
+from forge.errors import InputError
+from forge.images import Image
+from forge.observability import notice
+from forge.rl.datasets import Dataset
+
+
+def settle_vision(
+    config: TrainingConfig, dataset: type[Dataset], spec: ModelSpec
+) -> tuple[ModelSpec, dict[str, str] | None]:
+    """The spec with its `vision`, and if the training data has images, a digest of each source's image files."""
+    if not has_vision_tower(spec.folder):
+        if config.image_processor_kwargs:
+            raise InputError(f"image_processor_kwargs are set, but model={config.model} takes only text")
+        return spec, None
+
+    def images(source: DatasetConfig) -> Iterator[Image]:
+        return (one for row in islice(dataset.images(source), HEAD_ROWS if source.streaming else None) for one in row)
+
+    digests, in_training = {}, False
+    for source in config.training_sources() if config.reads_dataset else ():
+        digest = hashlib.sha256()
+        for image in images(source):
+            in_training = True
+            if image.path:  # The others are a part of the data's own files.
+                digest.update(image.digest.encode())
+                digests[f"an image file of {source.path}"] = digest.hexdigest()
+    in_data = in_training or any(any(images(config.eval_source(name))) for name in config.eval.names)
+    has_code = (online := config.online) and bool(online.agent or online.rollout or online.environment.in_use)
+    if not (in_data or has_code):
+        if config.image_processor_kwargs:
+            notice("image_processor_kwargs have no effect, as the data has no image")
+        return spec, None
+    is_trained = in_training and config.trains and not config.trainer.lora.rank
+    seeing = replace(
+        spec, vision="trained" if is_trained else "frozen", image_processor_kwargs=config.image_processor_kwargs
+    )
+    try:
+        in_a_worker(partial(_Trial, seeing), config, "process")
+    except InputError as error:
+        if in_data or config.image_processor_kwargs:
+            raise
+        notice(f"the run takes only text, as {error}")
+        return spec, None
+    return seeing, digests if in_training else None
+
+
+class _Trial:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+
+    def process(self) -> None:
+        hide_torch_from_transformers()
+        processor_of(load_run_tokenizer(self._spec))([PIL.Image.new("RGB", (224, 224))], "np")
