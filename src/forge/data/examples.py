@@ -176,10 +176,11 @@ def prepare_file(config: OfflineConfig, output: str, pack: int | None) -> str:
 def _spec(config: OfflineConfig) -> ModelSpec:
     """Text needs only a tokenizer."""
     tokenizer = find_tokenizer(config.tokenizer or config.model)
+    spec = ModelSpec(tokenizer, tokenizer, trust_remote_code=config.trust_remote_code)
     if not any(images_of_rows(config.dataset)):
-        return ModelSpec(tokenizer, tokenizer)
+        return spec
     folder = find_model(config.model, with_weights=False)
-    return ModelSpec(folder, tokenizer, vision="trained", image_processor_kwargs=config.image_processor_kwargs)
+    return replace(spec, folder=folder, vision="trained", image_processor_kwargs=config.image_processor_kwargs)
 
 
 def _self_contained(example: Example) -> Example:

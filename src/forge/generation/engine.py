@@ -137,5 +137,5 @@ _tokenizer_in = cache(load_tokenizer)
 
 
 @lru_cache(256)  # An agent may have new ones in every call.
-def stop_strings_for(tokenizer_folder: str, strings: tuple[str, ...]) -> StopStrings | None:
-    return StopStrings(_tokenizer_in(tokenizer_folder), strings) if strings else None
+def stop_strings_for(tokenizer_folder: str, trust_remote_code: bool, strings: tuple[str, ...]) -> StopStrings | None:
+    return StopStrings(_tokenizer_in(tokenizer_folder, None, trust_remote_code), strings) if strings else None
