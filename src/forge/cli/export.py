@@ -148,4 +148,5 @@ def _inputs(state: disk.State, with_weights: bool) -> tuple[ModelSpec, str | Non
     # An adapter whose merged model is gone is merged again, since that has a config of its own.
     model = find_model(found("model"), seed is None and (with_weights or is_adapter(found("model"))), trusted)
     tokenizer = find_tokenizer(found("tokenizer") or state.config["model"])
-    return ModelSpec(model, tokenizer, random_seed=seed, trust_remote_code=trusted), found("chat_template")
+    spec = ModelSpec(model, tokenizer, random_seed=seed, trust_remote_code=trusted)
+    return replace(spec, image_processor_kwargs=state.config.get("image_processor_kwargs", {})), found("chat_template")

@@ -121,7 +121,12 @@ class ModelFiles:
 
     @classmethod
     def of(
-        cls, model_folder: str, tokenizer_folder: str, with_template: bool, with_code: bool = False, with_processor: bool = False
+        cls,
+        model_folder: str,
+        tokenizer_folder: str,
+        with_template: bool,
+        with_code: bool = False,
+        with_processor: bool = False,
     ) -> "ModelFiles":
         """Take the files' digests. Without `with_template` the run has a chat template of its own."""
         patterns: dict[str, tuple[str, ...]] = {model_folder: _CONFIG + PROCESSOR_FILES * with_processor}

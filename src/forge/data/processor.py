@@ -21,7 +21,7 @@ import PIL.Image
 
 from forge.config import snapshot
 from forge.config.input_files import PROCESSOR_FILES
-from forge.config.model import ModelSpec, has_vision_tower, read_model_config
+from forge.config.model import ModelSpec, has_vision_tower, read_json
 from forge.data.image_cells import as_parts, images_in, require_no_placeholder
 from forge.data.messages import Messages
 from forge.errors import InputError, suggest
@@ -69,7 +69,7 @@ class Processor:
         if self.spec.vision == "unused":
             raise InputError("the run was started without the vision tower, as it found no image that it could use")
         try:
-            processor = _load(str(self._folder), self._tokenizer, read_model_config(self.spec.folder)["model_type"])
+            processor = _load(str(self._folder), self._tokenizer, self._class_name())
         except Exception as error:  # Each processor has errors of its own.
             raise InputError(f"the image processor in {self._folder} cannot be loaded: {error!r}") from None
         known = processor.image_processor.valid_kwargs.__annotations__
@@ -77,11 +77,19 @@ class Processor:
             raise InputError(f"unknown key image_processor_kwargs.{name}; {suggest(name, known)}")
         return processor
 
+    def _class_name(self) -> str:
+        from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+        named = (file.get("processor_class") for file in self._files().values())
+        config = read_json(Path(snapshot.model_folder(self.spec.folder), "config.json"))
+        return next(filter(None, named), None) or PROCESSOR_MAPPING_NAMES[config["model_type"]]
+
+    def _files(self) -> dict[str, dict[str, Any]]:
+        return {name: read_json(self._folder / name) for name in PROCESSOR_FILES if (self._folder / name).is_file()}
+
     def settings(self) -> dict[str, Any]:
         """All that the run and the model's files say of how an image is processed."""
-        files = {name: self._folder / name for name in PROCESSOR_FILES}
-        stored = {name: json.loads(file.read_bytes()) for name, file in files.items() if file.is_file()}
-        return stored | self.spec.image_processor_kwargs
+        return self._files() | self.spec.image_processor_kwargs
 
     @property
     def token_id(self) -> int:
@@ -106,6 +114,10 @@ class Processor:
         """The text that stands for any image of this size, and how many of its tokens the tower fills."""
         ids = self._process(self.own.image_token, [PIL.Image.new("RGB", size)], "np")["input_ids"][0].tolist()
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids.count(self.token_id)
+
+    def tokens_of(self, image: Image) -> int:
+        """How many tokens the vision tower fills."""
+        return self._expansion(image.checked_size())[1]
 
     def render(self, messages: Messages, **options: Any) -> str:
         """The chat template's text for messages with images."""
@@ -134,7 +146,7 @@ class Processor:
         places, found = np.flatnonzero(np.array(token_ids) == self.token_id), []
         token, stop = self._tokenizer.convert_ids_to_tokens(self.token_id), len(places)
         for piece in reversed(pieces[1:]):
-            count = piece.count(token) if isinstance(piece, str) else self._expansion(piece.checked_size())[1]
+            count = piece.count(token) if isinstance(piece, str) else self.tokens_of(piece)
             if isinstance(piece, Image):
                 if not 0 < count <= stop:
                     raise InputError(f"the tokenizer does not give the token {token} for an image")
@@ -143,15 +155,15 @@ class Processor:
         return found[::-1]
 
 
-def _load(folder: str, tokenizer: Any, model_type: str) -> Any:
+def _load(folder: str, tokenizer: Any, class_name: str) -> Any:
     """The processor without its parts for video and sound, which need torchvision, and with Pillow's resizing.
 
     That gives every role the same pixels, whatever its host has installed.
     """
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
+    from transformers.models.auto.processing_auto import processor_class_from_name
 
-    kind = processor_class_from_name(PROCESSOR_MAPPING_NAMES[model_type])
+    kind = processor_class_from_name(class_name)
     stored = kind.get_processor_dict(folder)[0]
     parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": copy.deepcopy(tokenizer)}  # Some add tokens to it.
     parts["image_processor"] = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)

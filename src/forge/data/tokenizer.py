@@ -104,7 +104,9 @@ def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_c
 
 def load_run_tokenizer(spec: ModelSpec, chat_template: str | None = None) -> Any:
     """The tokenizer for a run's messages, which may have images."""
-    return with_processor(load_tokenizer(spec.tokenizer_folder, chat_template, spec.trust_remote_code), spec, chat_template)
+    return with_processor(
+        load_tokenizer(spec.tokenizer_folder, chat_template, spec.trust_remote_code), spec, chat_template
+    )
 
 
 def require_same_vocabulary(spec: ModelSpec, name: str) -> None:

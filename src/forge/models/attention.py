@@ -230,6 +230,10 @@ class MaskRequest:
         """Gemma 4 takes the rows of the tokens that it wants logits for, which are all of them."""
         return self
 
+    def allows(self, query: int, key: int) -> bool:
+        zero = torch.zeros((), dtype=torch.long, device=self._arguments["device"])
+        return bool(self._arguments["mask_function"](zero, zero, zero + query, zero + key))
+
     def build(self, implementation: str, queries: range, keys: int, first_key: int) -> Tensor:
         """The mask itself, as that implementation of attention takes it, for one sequence without padding."""
         sizes = {"q_length": len(queries), "q_offset": queries.start, "kv_length": keys, "kv_offset": first_key}

@@ -1,16 +1,18 @@
 """Any `transformers` causal LM, run on packed tokens, with logits only where they are needed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from forge.config.model import ModelSpec, has_vision_tower
 from forge.errors import InputError
 from forge.models import attention
 from forge.models.attention import Attention, PackedAttention
@@ -20,6 +22,7 @@ from forge.models.mixers import PROBE, Mixers, Mixing, PackedMixing, attending
 from forge.models.packing import MicroBatch
 from forge.models.towers import language_model_in
 from forge.models.truncation import UNTRUNCATED, Truncation
+from forge.models.vision import Vision
 from forge.observability import notice
 
 # How many logits exist at once. Each takes about 16 bytes while its chunk is differentiated.
@@ -41,8 +44,8 @@ class LogitTransform:
 class CausalLM(nn.Module):
     """Call `calibrate` once the weights are in place. The wrapped model keeps its own parameter names."""
 
-    def __init__(self, model: Any, device: torch.device | None = None) -> None:
-        """`device` is where it computes, if that is not where the weights are kept."""
+    def __init__(self, model: Any, device: torch.device | None = None, spec: ModelSpec | None = None) -> None:
+        """`device` is where it computes, if that is not where the weights are kept. Images need the `spec`."""
         super().__init__()
         self.model = model
         self._device = device
@@ -53,6 +56,8 @@ class CausalLM(nn.Module):
         self.packs = False
         """Whether a forward pass may hold more than one sequence."""
         self.mixers = Mixers(self._language_model)
+        sees = spec and spec.vision != "unused" and has_vision_tower(spec.folder) and self._language_model is not model
+        self.vision = Vision(model, spec, self.device) if spec and sees else None
         self._own_attention = self._language_model.config._attn_implementation
         self.sequences_a_pass = 1
         """Where it does not pack: a micro-batch is filled up to so many, for all ranks to have equal collectives."""
@@ -87,12 +92,9 @@ class CausalLM(nn.Module):
 
         places = [place for place, index in enumerate(microbatch.predictors) if index in split.own]
         predictors = self._tensor([microbatch.predictors[place] - split.own.start for place in places])
-        ids, positions = (
-            self._tensor([row[i] for i in split.rows]) for row in (microbatch.input_ids, microbatch.positions)
-        )
         attend = split.attention(PackedAttention(microbatch.spans, self.device))
         mixing = SplitMixing(PackedMixing(microbatch.spans, self.device), split)
-        hidden = self.hidden(ids[None], mixing, position_ids=positions[None], forge_attention=attend)[0]
+        hidden = self._packed(microbatch, split.rows, attend, mixing)[0]
         own = self._tensor(places)
         logprobs, entropy = score(hidden.index_select(0, predictors), targets[own])
         return split.joined(logprobs, own, len(targets)), split.joined(entropy, own, len(targets))
@@ -115,20 +117,31 @@ class CausalLM(nn.Module):
         self, microbatch: MicroBatch, attend: Attention | None = None, mixing: Mixing | None = None
     ) -> Tensor:
         """[targets, hidden]: the states from which the head predicts each target."""
-        ids, places = self._tensor(microbatch.input_ids)[None], self._tensor(microbatch.predictors)
         if self.packs:
             attend = attend or PackedAttention(microbatch.spans, self.device)
             mixing = mixing or PackedMixing(microbatch.spans, self.device)
-            hidden = self.hidden(
-                ids, mixing, position_ids=self._tensor(microbatch.positions)[None], forge_attention=attend
-            )
+            hidden = self._packed(microbatch, slice(None), attend, mixing)
+        elif microbatch.images:
+            raise InputError(f"{self._name} cannot be packed, and only a model that can is shown images")
         elif not any(len(span.prefix) for span in microbatch.spans):
+            ids = self._tensor(microbatch.input_ids)[None]
             sequences = [ids[:, span.tokens.start : span.tokens.stop] for span in microbatch.spans]
             sequences += [ids[:, :1]] * (self.sequences_a_pass - len(sequences))
             hidden = torch.cat([self.hidden(sequence) for sequence in sequences], dim=1)
         else:
             raise ValueError("this model takes one sequence a forward pass")
-        return hidden[0].index_select(0, places)
+        return hidden[0].index_select(0, self._tensor(microbatch.predictors))
+
+    def _packed(self, microbatch: MicroBatch, rows: list[int] | slice, attend: Attention, mixing: Mixing) -> Tensor:
+        """[1, rows, hidden], from one pass on these `rows` of the micro-batch."""
+        ids, positions = to_device(
+            np.array([microbatch.input_ids, microbatch.positions])[:, rows], torch.long, self.device
+        )
+        arguments = {"position_ids": positions[None], "forge_attention": attend}
+        if microbatch.images and not self.vision:
+            raise InputError(f"{self._name} has no vision tower in this run, so it cannot be shown an image")
+        with self.vision.showing(microbatch, rows, arguments) if self.vision else nullcontext():
+            return self.hidden(ids[None], mixing, **arguments)
 
     def hidden(self, input_ids: Tensor, mixing: Mixing | None = None, **arguments: Any) -> Tensor:
         """[batch, tokens, hidden]: the head's input. The model's own pass is left no tokens to project."""

@@ -67,7 +67,11 @@ def save_tokenizer_and_processor(spec: ModelSpec, template: str | None, folder: 
     _copy(source, folder, LICENCE_FILES)
     for path in _copy(source, folder, _PROCESSOR):
         _copy_code(source, folder, settings := json.loads(path.read_bytes()))
-        if not is_published and settings.pop("chat_template", None):  # A processor would prefer it to the run's.
+        if not is_published:
+            settings.pop("chat_template", None)  # A processor would prefer it to the run's.
+        of_images = settings if path.name == "preprocessor_config.json" else settings.get("image_processor", {})
+        of_images |= spec.image_processor_kwargs
+        if settings != json.loads(path.read_bytes()):
             path.write_text(json.dumps(settings, indent=2))
     if (path := folder / "generation_config.json").is_file():
         _stop_at_end_of_turn(tokenizer, path)

@@ -47,7 +47,9 @@ def take_snapshot(
         trained = config.training_sources() * config.trains
         data = tuple(DataVersion.of(source.path, data_files(source), source.streaming) for source in trained)
         small = (
-            ModelFiles.of(model.folder, model.tokenizer_folder, not template, config.trust_remote_code, images is not None)
+            ModelFiles.of(
+                model.folder, model.tokenizer_folder, not template, config.trust_remote_code, images is not None
+            )
             if model
             else ModelFiles()
         )

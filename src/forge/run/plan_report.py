@@ -10,7 +10,7 @@ from forge.cluster.hosts import Host, usable_gpus
 from forge.cluster.launchers import MeshRequest, load_launcher
 from forge.cluster.launchers.slurm_commands import batch_script
 from forge.config.keys import AUTO
-from forge.config.model import find_model, find_tokenizer
+from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
 from forge.config.weight_files import unsupported_quantization
@@ -24,9 +24,11 @@ from forge.planning.placement import Assignment, mesh_sizes
 from forge.planning.shape import Shape, read_shape
 from forge.planning.tuning import Tuner
 from forge.rewards.reward_model import find_reward_models
+from forge.rl.datasets import Prompts
 from forge.run import resume
 from forge.run.capacity import assign_on, find_remedies
 from forge.run.lengths import SettledLengths, settle_lengths
+from forge.run.vision import settle_vision
 
 _DEFAULT_GPU = "h100-80gb"
 
@@ -76,13 +78,14 @@ def plan_report(
 def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConfig]:
     """As a run does, if the data is needed for that, and it and the tokenizer are there."""
     config, reasons = resume.with_started_values(config)
-    tokenizer = None
+    spec = None
     if config.online and AUTO in (config.online.max_req_tokens, config.online.max_res_tokens):
         with suppress(InputError):
             for source in config.data_sources():
                 next(read_records(source), None)
-            tokenizer = find_tokenizer(config.tokenizer or config.model)
-    lengths = settle_lengths(config, shape.settings, tokenizer)
+            folders = find_model(config.model, with_weights=False), find_tokenizer(config.tokenizer or config.model)
+            spec = settle_vision(config, Prompts, ModelSpec(*folders, trust_remote_code=config.trust_remote_code))[0]
+    lengths = settle_lengths(config, shape.settings, spec)
     return replace(lengths, reasons=reasons | lengths.reasons)
 
 

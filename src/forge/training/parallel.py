@@ -108,7 +108,7 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     longest_pass = max(config.max_tokens_per_microbatch, -(-spec.max_tokens // splitting), _CALIBRATION_TOKENS)
     dispatchers = layers.Dispatchers(config.backend, mesh.splitting_experts, longest_pass)
     layers.install(model, dispatchers, _experts_backend(config, model, world, dtype), world.device)
-    lm = CausalLM(model, world.device)
+    lm = CausalLM(model, world.device, spec)
 
     offloaded = trained and config.offload.state
     if world.size > 1 or offloaded:

@@ -21,9 +21,10 @@ from forge.generation.embedded.kv_cache import Entry, KVCache
 from forge.generation.embedded.sampling import Generation, extend, note_experts, note_prompt_experts
 from forge.generation.embedded.states import DecodeMixing, States
 from forge.generation.engine import Request
+from forge.images import identities, images_of
 from forge.models.causal_lm import CausalLM
 from forge.models.device import to_device
-from forge.models.packing import MicroBatch, Span
+from forge.models.packing import MicroBatch, Span, before_image
 from forge.moe.replay import Routed
 from forge.observability import Reduce, notice, record_metric
 
@@ -184,6 +185,9 @@ class BatchingDecoder:
         mixing = self._states.prefill(batch.spans, own_prompts, entries)
         self._running.update(zip(samples, entries, strict=True))
         logits = self._lm.logits(self._lm.predictors(batch, attention, mixing))
+        if vision := self._lm.vision:
+            for sample in samples:
+                sample.shift = vision.shift_after([one.image for one in images_of(sample.request.prompt_ids)])
         if routed:
             experts = routed()
             for group, prompt in zip(groups, prompts, strict=True):
@@ -198,7 +202,8 @@ class BatchingDecoder:
         places = [len(entry.slots) for entry in entries]
         self.cache.extend(entries)
         ids, rows = [sample.token_ids[-1] for sample in samples], [entry.row for entry in entries]
-        inputs = to_device([ids, rows, places, [entry.slots[-1] for entry in entries]], torch.long, self._lm.device)
+        slots, shifts = [entry.slots[-1] for entry in entries], [sample.shift for sample in samples]
+        inputs = to_device([ids, rows, places, slots, shifts], torch.long, self._lm.device)
         # A graph calls no hooks, which record experts, and cannot follow a cache of transformers'.
         is_static = self._lm.device.type == "cuda" and not routed and not self._lm.mixers.any_alone
         step = self._graphed() if is_static else self._forward
@@ -221,18 +226,22 @@ def _headroom(samples: Iterable[Generation]) -> int:
 
 def _forward(lm: CausalLM, cache: KVCache, states: States, inputs: Tensor, longest: int) -> Tensor:
     """No method, as graphs that held their decoder would keep its cache alive once it has been dropped."""
-    ids, rows, positions, slots = inputs
+    ids, rows, positions, slots, shifts = inputs
     attention, mixing = cache.decode(rows, positions, slots, longest), DecodeMixing(states, rows, positions)
-    return lm.hidden(ids[:, None], mixing, position_ids=positions[:, None], forge_attention=attention)[:, 0]
+    return lm.hidden(ids[:, None], mixing, position_ids=(positions + shifts)[:, None], forge_attention=attention)[:, 0]
 
 
 def _prompts_together(prompts: list[tuple[int, ...]]) -> tuple[MicroBatch, list[Span]]:
     """What all of them start with, such as a system prompt, is computed once. Returns each one's span too."""
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False) if len(prompts) > 1 else ()
-    shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
+    columns = (
+        zip(*(identities(one, images_of(one))[:-1].tolist() for one in prompts), strict=False)
+        if len(prompts) > 1
+        else ()
+    )
+    shared = before_image(len(list(takewhile(lambda ids: len(set(ids)) == 1, columns))), images_of(prompts[0]))
     batch = MicroBatch()
-    prefix = batch.append(prompts[0][:shared]).places
-    batch.predictors = [batch.append(prompt[shared:], prefix).tokens[-1] for prompt in prompts]
+    prefix = batch.append(prompts[0][:shared], images=images_of(prompts[0])).places
+    batch.predictors = [batch.append(prompt[shared:], prefix, images_of(prompt)).tokens[-1] for prompt in prompts]
     return batch, batch.spans[-len(prompts) :]
 
 
@@ -253,6 +262,8 @@ class GroupDecoder:
     def step(self, waiting: deque[Sequence[Generation]], version: int, routed: Routed | None = None) -> None:
         group = waiting.popleft()
         request = group[0].request
+        if images_of(request.prompt_ids):
+            raise InputError(f"{type(self._lm.model).__name__} needs its own `generate`, which is shown no images")
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             if routed:

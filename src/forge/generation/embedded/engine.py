@@ -37,7 +37,7 @@ class TorchEngine:
     ) -> None:
         """`compiled` applies on a GPU, where a step is mostly small kernels."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.lm = CausalLM(_starting_model(spec, device).requires_grad_(False))
+        self.lm = CausalLM(_starting_model(spec, device).requires_grad_(False), spec=spec)
         self._spec = spec
         self._recorded = list(experts_modules(self.lm.model).values()) if router_replay else []
         self._weights = (adapters_of if spec.synced_adapter else weights_of)(self.lm.model)
@@ -119,6 +119,8 @@ class TorchEngine:
             self._calibrated = True
             if self._compiled:
                 compile_model(self.lm)
+        if self.lm.vision:
+            self.lm.vision.kept = {}
         self._version = manifest.version
         return time.perf_counter() - began
 

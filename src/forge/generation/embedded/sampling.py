@@ -19,6 +19,8 @@ class Generation:
     def __init__(self, request: Request, index: int, stop_strings: StopStrings | None = None) -> None:
         self.request = request
         self.stopped = False
+        self.shift = 0
+        """How far its positions are from its tokens' places. Under M-RoPE an image takes fewer than it has tokens."""
         self._stop_strings = stop_strings
         self.random = random.Random(request.seed + index)
         self.token_ids: list[int] = []
@@ -31,7 +33,7 @@ class Generation:
     @property
     def context(self) -> tuple[int, ...]:
         """What its next token follows."""
-        return (*self.request.prompt_ids, *self.token_ids)
+        return self.request.prompt_ids + tuple(self.token_ids)
 
     @property
     def finished(self) -> bool:

@@ -7,7 +7,12 @@ const ORDERS = [
   ["widest spread", (group) => -spreadOf(group)],
 ];
 
-function drawEpisode(episode, { largest, scored, trained }, open) {
+function drawImages(images, thumbnails) {
+  return images.length > 0 && html("div.row.images", images.map(([digest, title]) =>
+    thumbnails[digest] ? html("img", { src: `data:image/jpeg;base64,${thumbnails[digest]}`, alt: title, title }) : html("span.pill", `image, ${title}`)));
+}
+
+function drawEpisode(episode, { largest, scored, trained, drawOwnImages }, open) {
   const { reward, rewards, advantage, samples, tokens, logprob, versions } = episode;
   const width = (50 * Math.abs(advantage)) / (largest || 1);
   const bar = html("span", { style: { left: `${advantage < 0 ? 50 - width : 50}%`, width: `${width}%` } });
@@ -22,23 +27,27 @@ function drawEpisode(episode, { largest, scored, trained }, open) {
       rewards.map(([name, value]) => html("div.part.note", html("span", { title: name }, name), html("span", figure(value, 4))))),
     trained && html(`td.tight.${advantage > 0 ? "good" : advantage < 0 ? "bad" : "note"}`,
       advantage > 0 && "+", figure(advantage), html("span.advantage", bar)),
-    html("td.response", drawConversation(episode.turns, open)),
+    html("td.response", drawOwnImages(episode), drawConversation(episode.turns, open)),
     html("td.tight.note", { title: facts.filter(Boolean).join(", ") },
       html("span.tokens", whole(tokens)), episode.truncated && [" ", html("span.pill.warn", "truncated")],
       samples !== 1 && html("div", samples ? `in ${counted(samples, "sample")}` : "no sample")));
 }
 
 // The best conversation is open at first; or, in a search, those that match.
-function drawGroup(group, scored, trained, sought) {
+function drawGroup(group, scored, trained, sought, thumbnails) {
   const largest = Math.max(...group.episodes.map(({ advantage }) => Math.abs(advantage)));
   const ranked = group.episodes.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
+  // An image that every episode has seen is shown once, with the prompt.
+  const isShared = ([digest]) => group.episodes.every(({ images, samples }) => !samples || images.some(([own]) => own === digest));
+  const drawOwnImages = ({ images }) => drawImages(images.filter((image) => !isShared(image)), thumbnails);
   return [
+    drawImages(group.episodes.find(({ samples }) => samples)?.images.filter(isShared) ?? [], thumbnails),
     html("div.prompt", drawTurns([
       ...group.prompt.map(([role, name, parts]) => [role || (parts[0][0] === "gap" ? "" : "prompt"), name, parts]),
       ...(group.target === null ? [] : [["target", "", [["text", group.target]]]]),
     ], false)),
     table([scored && "Reward", trained && "Advantage", "Response", "Tokens"].filter(Boolean),
-      ranked.map((episode, index) => drawEpisode(episode, { largest, scored, trained }, sought ? holds(episode.turns, sought) : !index))),
+      ranked.map((episode, index) => drawEpisode(episode, { largest, scored, trained, drawOwnImages }, sought ? holds(episode.turns, sought) : !index))),
     trained && !largest && !group.cut && note("Every advantage is 0, so this group's rewards teach nothing."),
     group.cut && note("This group is too large for the page: these are its first episodes."),
   ];
@@ -58,13 +67,13 @@ function showGroups(run) {
   const [list, detail, left] = [html("div.card.list"), html("div.card.stack.group"), note()];
 
   function draw() {
-    const { groups, trained, more } = steps[chosen.step];
+    const { groups, trained, more, thumbnails } = steps[chosen.step];
     const key = ORDERS[chosen.order][1];
     const matches = groups.filter((group) => [group.prompt, ...group.episodes.map(({ turns }) => turns)].some((turns) => holds(turns, chosen.text)));
     const buttons = matches.toSorted((a, b) => key(a) - key(b)).map((group) => {
       function onclick(event) {
         for (const button of buttons) button.setAttribute("aria-pressed", button === event.currentTarget);
-        fill(detail, drawGroup(group, scored, scored && trained, chosen.text));
+        fill(detail, drawGroup(group, scored, scored && trained, chosen.text, thumbnails));
       }
       return html("button", { type: "button", onclick },
         html("span.line", excerpt(group.prompt.at(-1))),
