@@ -4,7 +4,6 @@ import base64
 import hashlib
 import io
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -120,7 +119,7 @@ def _opened(data: bytes, path: str | None) -> Iterator[PIL.Image.Image]:
     name = f"the image {path}" if path else "the image"
     _require_few_bytes(len(data), name)
     try:
-        with warnings.catch_warnings(action="ignore"), PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
             yield picture

@@ -206,7 +206,8 @@ def test_an_agents_later_image_continues_its_ids_and_its_text_names_no_file(mode
     assert ids[: len(context.ids) + 2] == (*context.ids, 20, tiny.END)
     one, other = images_of(ids)
     assert (one,) == images_of(context.ids) and other.image.open().tobytes() == noise(1).tobytes()
-    assert ids.count(ids[one.start]) == 2 * len(one.places) + 1 and ids[other.start - 5 : other.start - 2] == (
+    assert ids.count(ids[one.start]) == 2 * len(one.places) + 1
+    assert ids[other.start - 5 : other.start - 2] == (
         ids[one.start],
         3,
         5,

@@ -34,7 +34,7 @@ def show(browser, tmp_path):
     page, problems, file = browser.new_page(viewport={"width": 1280, "height": 800}), [], tmp_path / "page.html"
     page.on("pageerror", problems.append)
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
+    page.on("request", lambda request: request.url.startswith((file.as_uri(), "data:")) or problems.append(request.url))
 
     def open_report(*folders):
         write_report(folders, file)

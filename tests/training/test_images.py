@@ -131,8 +131,9 @@ def test_the_embedded_engine_samples_by_the_publishers_logprobs(folders, name):
         while not together[-1][0].finished:
             decoder.step(waiting, 0)
     samples = [one.completion().sample for group in groups for one in group]
-    assert len(plain_ones := [one for one in samples if model.config.image_token_id not in one.target_ids]) > 5
-    for sample in plain_ones:
+    samples = [one for one in samples if model.config.image_token_id not in one.target_ids]  # transformers fails on it.
+    assert len(samples) > 5
+    for sample in samples:
         wanted = pictures.sample_logprobs(model, own, sample)
         torch.testing.assert_close(torch.tensor(sample.values["logprobs"]), wanted, atol=1e-4, rtol=0)
 

@@ -91,12 +91,11 @@ class Masker:
             return [example for part in parts for example in self._tokenised([part])]
         mark = self._by_offsets if self._tokenizer.is_fast else self._by_prefixes
         examples = []
-        for ids, mask in mark(parts, special[0]):
+        for part, (ids, mask) in zip(parts, mark(parts, special[0]), strict=True):
             mask[0] = False  # Nothing predicts it.
             length = np.flatnonzero(mask)[-1] + 1
-            examples.append(
-                Example(np.array(ids[:length], np.int32), mask[:length], images_of(part.expansion.with_images(ids)))
-            )
+            images = images_of(part.expansion.with_images(ids))
+            examples.append(Example(np.array(ids[:length], np.int32), mask[:length], images))
         return examples
 
     def _by_offsets(self, parts: list[_Text], special: bool) -> Iterator[tuple[list[int], np.ndarray]]:

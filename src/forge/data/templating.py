@@ -79,8 +79,8 @@ def check_plain(chat: Chat) -> None:
         or images_in(chat.messages)
     ):
         raise InputError(
-            f"{chat.source}: chat messages, system prompts, images, tools and chat_template_kwargs need a chat template, and "
-            "the tokenizer has none; set chat_template to a Jinja file"
+            f"{chat.source}: chat messages, system prompts, images, tools and chat_template_kwargs need a chat "
+            "template, and the tokenizer has none; set chat_template to a Jinja file"
         )
 
 

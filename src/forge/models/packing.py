@@ -116,7 +116,7 @@ def filler() -> MicroBatch:
 
 
 def _inputs(sample: Sample) -> np.ndarray:
-    """A row for each input: its identity and, with router replay, its experts, as it can be shared only if both are alike."""
+    """A row for each input: its identity and, with router replay, its experts. Sharing needs both alike."""
     ids = identities(sample.token_ids, sample.images)[:-1, None]
     return np.hstack([ids, np.concatenate(sample.routing).reshape(len(ids), -1)]) if sample.routing else ids
 
