@@ -45,6 +45,21 @@ SEEING = {
 
 
 def write(name, folder):
+    if name == "idefics3":
+        return _as_idefics3(folder)
+    return _write(name, folder)
+
+
+def _as_idefics3(folder):
+    """SmolVLM-256M's own class, whose processor has no part for video, with heads that vLLM's kernels take."""
+    _write("smolvlm", folder, hidden_size=128)
+    for name in ("config.json", "preprocessor_config.json"):
+        path = Path(folder, name)
+        path.write_text(path.read_text().replace("SmolVLM", "Idefics3").replace("smolvlm", "idefics3"))
+    return str(folder)
+
+
+def _write(name, folder, **settings):
     tokens, written, of_images, own = SEEING[name]
     words = [*tiny.WORDS, *_TILES, "<end_of_utterance>"]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
@@ -52,7 +67,7 @@ def write(name, folder):
     backend.add_special_tokens(words[len(tiny.WORDS) :])
     named = {"bos_token": "<s>", "eos_token": "<end>", "pad_token": "</s>"}
     named["chat_template"] = _TEMPLATE.replace("IMAGE", written)
-    families.FAMILIES[name](folder, transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named))
+    families.FAMILIES[name](folder, transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named), **settings)
     published.remember_long(folder)
     backend.add_special_tokens([*tokens.values()])
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named, **tokens).save_pretrained(folder)
@@ -87,11 +102,14 @@ def encoded(picture, kind="PNG", **options):
     return file.getvalue()
 
 
-def processor(folder):
+def processor(folder, **of_images):
     """The publisher's class. Its parts for video and sound cannot be made without torchvision."""
     kind = getattr(transformers, json.loads(Path(folder, "preprocessor_config.json").read_text())["processor_class"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    parts = {"tokenizer": tokenizer, "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil")}
+    parts = {
+        "tokenizer": tokenizer,
+        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", **of_images),
+    }
     settings = json.loads(Path(folder, "processor_config.json").read_text()) | {
         "chat_template": tokenizer.chat_template
     }

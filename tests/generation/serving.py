@@ -28,6 +28,7 @@ class Serving:
         dtype=DTYPE,
         compiled=False,
         cache_tokens=None,
+        spec=None,
         **policy,
     ):
         self.folder, self._dtype = folder, getattr(torch, dtype)
@@ -37,7 +38,7 @@ class Serving:
 
         async def start():
             engine = EngineSpec(name, tensor_parallel, 8, router_replay, compiled, cache_tokens=cache_tokens)
-            return engine.start(tiny.spec(folder, dtype, synced_adapter=adapter), PolicyConfig(**policy))
+            return engine.start(tiny.spec(folder, dtype, synced_adapter=adapter, **spec or {}), PolicyConfig(**policy))
 
         self.engine = self.run(start())
 

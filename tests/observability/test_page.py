@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from forge.images import Image
+from tests.pictures import encoded, noise
 from forge.config.schema import Config, MixtureConfig
 from forge.data.rows import Row
 from forge.observability.report import write_report
@@ -95,6 +97,19 @@ def test_the_policy_stops_any_script_or_image_but_the_pages_own(show, tmp_path):
     refusals = " ".join(problem for problem in show.problems if "Content Security Policy" in problem)
     assert all(word in refusals for word in ("inline script", "inline event handler", "image"))
     show.problems.clear()
+
+
+def test_a_groups_image_is_shown_once_and_a_later_one_with_its_episode(show, tmp_path):
+    first, later = (Image.of(encoded(noise(seed, size))) for seed, size in ((0, (400, 200)), (1, (30, 60))))
+    (write_run(tmp_path, 1) / "thumbnails").mkdir()
+    for image in (first, later):
+        (tmp_path / "thumbnails" / f"{image.digest}.jpg").write_bytes(image.thumbnail())
+    seen = ([first.described()], [first.described(), later.described(), {"digest": "../x", "path": MARKUP}])
+    write_lines(tmp_path / "rollouts/step_000001.jsonl", [episode(images=own) for own in seen])
+    page = show(tmp_path)
+    expect(page.locator(".episode img")).to_have_js_property("naturalWidth", 30)
+    expect(page.locator(".group > .images img")).to_have_js_property("naturalWidth", 192)
+    assert MARKUP in page.inner_text(".episode .images")
 
 
 def test_runs_overlay_and_each_has_its_own_details(show, tmp_path):

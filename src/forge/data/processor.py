@@ -96,6 +96,11 @@ class Processor:
         """The id at each place that the vision tower fills."""
         return self.own.image_token_ids[0]
 
+    @property
+    def placeholder_id(self) -> int:
+        """The id that the chat template writes for an image."""
+        return self._tokenizer.convert_tokens_to_ids(self.own.image_token)
+
     def __call__(self, pictures: Sequence[PIL.Image.Image], tensors: str = "pt") -> Any:
         """The model's inputs for one sequence of only these pictures, with a token of text around each."""
         own, text = self.own, self._tokenizer.eos_token

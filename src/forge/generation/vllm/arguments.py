@@ -27,7 +27,8 @@ def engine_arguments(
         "model": spec.weights_folder,
         "dtype": spec.dtype,
         "load_format": "dummy",
-        "skip_tokenizer_init": True,
+        "tokenizer": spec.tokenizer_folder,
+        "skip_tokenizer_init": spec.vision == "unused",
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "worker_extension_cls": "forge.generation.vllm.worker.WorkerExtension",
@@ -37,6 +38,7 @@ def engine_arguments(
         "mamba_ssm_cache_dtype": "float32",  # As the trainer keeps a recurrent state.
         "language_model_only": spec.vision == "unused",
         "limit_mm_per_prompt": {"audio": 0, "video": 0},
+        "mm_processor_cache_gb": 0,  # It would hold vLLM's own pixels, which Forge replaces.
         "enable_return_routed_experts": engine.router_replay,
         "disable_log_stats": True,
         **(adapter_arguments(spec.synced_adapter) if spec.synced_adapter else {}),

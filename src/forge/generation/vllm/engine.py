@@ -23,8 +23,10 @@ from forge.generation.spec import EngineSpec
 from forge.generation.vllm import TRY_TORCH, internals
 from forge.generation.vllm.adapter import ADAPTER
 from forge.generation.vllm.arguments import engine_arguments
+from forge.generation.vllm.images import ImageInputs, vllm_prompt
 from forge.generation.vllm.routing import layers_with_experts, with_routing
 from forge.generation.vllm.scheduler import STOP_STRINGS, holding_logprobs, logprobs_of
+from forge.images import images_of
 from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
 
@@ -52,6 +54,7 @@ class VllmEngine:
         except RuntimeError as error:
             raise RunError(f"vLLM did not start, and the policy's log says why; {TRY_TORCH}: {error}") from error
         self._spec = spec
+        self._images = ImageInputs(spec, self._llm.renderer)
         self._version: int | None = None
         self._loads = 0
         self._paused = False
@@ -101,10 +104,11 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         name = str(next(self._ids))
+        images = [await self._images.of(one.image) for one in images_of(request.prompt_ids)]
         async with self._swapping:
             version = require_weights(self._version)
-            # No update clears the prefix cache, so each load gets its own part of it: a version may come twice.
-            prompt = {"prompt_token_ids": list(request.prompt_ids), "cache_salt": f"load-{self._loads}"}
+            # No update clears the caches, so each load gets its own part of them: a version may come twice.
+            prompt = vllm_prompt(request.prompt_ids, images, f"load-{self._loads}")
             adapter = ADAPTER if self._spec.synced_adapter else None
             outputs = await self._llm.add_request(name, prompt, parameters, lora_request=adapter)
             versions = self._versions[name] = [[(version, 0)] for _ in range(parameters.n)]
