@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
-from forge.images import Image
-from tests.pictures import encoded, noise
 from forge.config.schema import Config, MixtureConfig
 from forge.data.rows import Row
+from forge.images import Image
 from forge.observability.report import write_report
 from forge.rl import Completion, Episode, Group, Prompt, Slot
 from forge.run.folder import RunFolder
 from tests.observability.runs import LAUNCHED, REWARD, episode, step_spans, write_lines, write_run
+from tests.pictures import encoded, noise
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
