@@ -276,10 +276,10 @@ ONLY = PLAIN.replace("in messages", "in messages if m.role in ('user', 'assistan
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [
-        (SINGLE | {"image": "cat.png"}, FULL, "image holds media"),
-        (SINGLE | {"images": [{"bytes": "..."}]}, FULL, "images holds media"),
-        ({"messages": [QUESTION | {"images": ["cat.png"]}, ANSWER]}, FULL, "does not write images of message 1"),
-        (with_answer(content=[{"type": "image_url", "text": "a cat"}]), FULL, "a part that is not text"),
+        (SINGLE | {"image": "cat.png"}, FULL, "cat.png' is missing"),
+        (SINGLE | {"images": [{"bytes": "..."}]}, FULL, "images has an image that cannot be used"),
+        ({"messages": [QUESTION | {"images": ["cat.png"]}, ANSWER]}, FULL, "cat.png' is missing"),
+        (with_answer(content=[{"type": "image_url", "text": "a cat"}]), FULL, "an image with the field text"),
         (SINGLE | {"system": "Be brief."}, ONLY, "content of message 1, whose role is system"),
         (SINGLE | {"system": 7}, FULL, "system must be the text of a system prompt"),
         ({"messages": [SYSTEM, QUESTION, ANSWER], "system": "Ramble."}, FULL, "system differs from another"),

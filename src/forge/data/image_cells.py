@@ -99,7 +99,10 @@ def with_files_read(messages: list[dict[str, Any]], source: str | None) -> list[
 def column_images(cell: Any, name: str, messages: list[dict[str, Any]], source: str) -> list[Image]:
     """The images in a column. It may have the name of one and hold something else, such as a container's name."""
     if any(MARK in one["content"] for one in messages) or _holds_images(cell, source):
-        return [read_image(one, source) for one in listed(cell)]
+        try:
+            return [read_image(one, source) for one in listed(cell)]
+        except InputError as error:
+            raise InputError(f"{error} (rename the column if it is not for the model)") from None
     _tell_once(f"the column {name} of {source.rpartition(':')[0]} holds no image, so it does not reach the model")
     return []
 
