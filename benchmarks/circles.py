@@ -56,10 +56,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     given, began = parser.parse_args(), time.perf_counter()
     command = [sys.executable, "-m", "apps.grpo.main", "--config=circles_smolvlm", f"output_dir={given.folder}"]
-    status = subprocess.run([*command, *given.overrides], stdout=sys.stderr).returncode
+    subprocess.run([*command, *given.overrides], stdout=sys.stderr, check=True)
     seconds = time.perf_counter() - began
-    if not (export := given.folder / "model").is_dir():  # A run that misses its gates has one.
-        sys.exit(status)
 
     config = yaml.safe_load((given.folder / "config.yaml").read_text())
     metrics = [json.loads(line) for line in (given.folder / "metrics.jsonl").read_text().splitlines()]
@@ -69,14 +67,13 @@ def main() -> None:
         return {row["step"]: row[name] for row in metrics if name in row}
 
     found = {
-        "exit_status": status,
         "seconds": round(seconds, 1),
         "seconds_in_steps": round(sum(curve("main_perf/step/total_duration_avg_s").values()), 1),
         "mean_gen_kl_error": mean(curve("rl_trainer/gen_kl_error").values()),
         "held_out_pictures": len(rows),
         "accuracy_in_the_run": curve("eval/avg_reward"),
         "transformers_before": accuracy(config["model"], rows, max_tokens, config["image_processor_kwargs"]),
-        "transformers_after": accuracy(str(export), rows, max_tokens, {}),
+        "transformers_after": accuracy(str(given.folder / "model"), rows, max_tokens, {}),
     }
     print(json.dumps(found))
 

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -12,7 +13,6 @@ import PIL.Image
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tests import families, published, tiny
 
@@ -103,21 +103,19 @@ def encoded(picture, kind="PNG", **options):
 
 
 def processor(folder, **of_images):
-    """The publisher's class. Its parts for video and sound cannot be made without torchvision."""
-    kind = getattr(transformers, json.loads(Path(folder, "preprocessor_config.json").read_text())["processor_class"])
+    """The publisher's classes. Their parts for video and sound cannot be made without torchvision."""
+    stored = json.loads(Path(folder, "preprocessor_config.json").read_text())
+    kind, name = getattr(transformers, stored["processor_class"]), stored["image_processor_type"].removesuffix("Fast")
+    module = name.removesuffix("ImageProcessor").replace("VL", "_vl" if "Qwen" in name else "vl").lower()
+    resizing = getattr(import_module(f"transformers.models.{module}.image_processing_pil_{module}"), f"{name}Pil")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    parts = {
-        "tokenizer": tokenizer,
-        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", **of_images),
-    }
-    settings = json.loads(Path(folder, "processor_config.json").read_text()) | {
-        "chat_template": tokenizer.chat_template
-    }
+    parts = {"tokenizer": tokenizer, "image_processor": resizing.from_pretrained(folder, **of_images)}
+    parts |= json.loads(Path(folder, "processor_config.json").read_text()) | {"chat_template": tokenizer.chat_template}
     with (
         patch.object(kind, "check_argument_for_proper_class"),
         patch.object(sys.modules[kind.__module__], "num2words", str, create=True),
     ):
-        return kind(**dict.fromkeys(kind.get_attributes(), _NO_VIDEO) | parts | settings)
+        return kind(**dict.fromkeys(kind.get_attributes(), _NO_VIDEO) | parts)
 
 
 def said(*parts, role="user"):

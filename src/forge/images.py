@@ -154,7 +154,7 @@ def contents_of(value: Any) -> bytes | None:
 def data_url(data: bytes) -> str:
     """An image file's contents as OpenAI's clients send them."""
     with _opened(data, None) as picture:
-        return f"data:{picture.get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
+        return f"data:{PIL.Image.MIME[str(picture.format)]};base64,{base64.b64encode(data).decode()}"
 
 
 @dataclass(frozen=True)

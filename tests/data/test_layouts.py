@@ -61,5 +61,5 @@ def test_an_exact_key_chooses_between_two_spellings(tmp_path, key, target):
 
 def test_an_image_is_refused_and_not_dropped(tmp_path):
     content = [{"type": "image"}, {"type": "text", "text": "q"}]
-    with pytest.raises(InputError, match=r"d\.jsonl:1: prompt has a message with a part that is not text"):
+    with pytest.raises(InputError, match=r"d\.jsonl:1: prompt has a placeholder for an image, and no image"):
         pairs(saved(tmp_path / "d.jsonl", [{"prompt": [{"role": "user", "content": content}]}]))

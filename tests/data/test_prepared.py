@@ -69,7 +69,7 @@ def test_other_versions_and_damage_are_refused(tmp_path):
     table = pa.ipc.open_file(SAMPLE).read_all()
     header = json.loads(table.schema.metadata[b"forge"])
     changed = {
-        "format version 2": table.replace_schema_metadata({"forge": json.dumps(header | {"format_version": 2})}),
+        "format version 3": table.replace_schema_metadata({"forge": json.dumps(header | {"format_version": 3})}),
         "lengths of row 1": table.set_column(2, table.field(2), pa.array([[13, 8], [8]], table.field(2).type)),
         "its columns are not": table.drop_columns("loss_mask"),
     }

@@ -248,7 +248,11 @@ def test_ids_are_unique_and_in_the_form_that_the_template_asks_for():
     ("messages", "options", "error"),
     [
         ([], {}, "one or more messages"),
-        ([ASKED | {"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}], {}, "only a data file on this machine may name"),
+        (
+            [ASKED | {"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}],
+            {},
+            "it is a path",
+        ),
         ([ASKED, {"role": "assistant", "content": "", "refusal": "No."}, AGAIN], {}, "does not write refusal"),
         ([ASKED], {"variables": {"enable_thinkin": True}}, "never reads"),
         ([ASKED], {"tools": [{"type": "web_search"}]}, "function that has a name"),

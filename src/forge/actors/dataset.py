@@ -15,7 +15,8 @@ class DatasetActor(ForgeActor):
         self._config, self._spec, self._kind = config, spec, kind
 
     def setup(self) -> None:
-        if not ((online := self._config.online) and online.environment.in_use):  # The user's tools may load a model.
+        has_tools = (online := self._config.online) and online.environment.in_use
+        if not has_tools and self._spec.vision == "unused":  # Tools and processors may need torch.
             hide_torch_from_transformers()
         self._data: Any = self._kind(self._config, self._spec)
         self._data.load()

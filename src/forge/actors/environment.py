@@ -40,7 +40,7 @@ class EnvironmentActor(ForgeActor):
 
     async def setup(self) -> None:
         config, cores = self._config, self._cores
-        if config.agent:  # Otherwise this process imports the user's tools, which may load a model.
+        if config.agent and self._spec.vision == "unused":  # The user's tools and processors may need torch.
             hide_torch_from_transformers()
         chat = chat_format_of(config, self._spec)
         self._player: Player = (

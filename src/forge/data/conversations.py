@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from forge.data.image_cells import images_in
 from forge.config.schema import DatasetConfig
 from forge.data.columns import after_prompt, as_messages, check_whole, is_empty, read_cell, read_input
+from forge.data.image_cells import images_in
 from forge.data.messages import REASONING_FIELDS, Message, Messages, is_unfinished, says_something
 from forge.data.records import (
     ALPACA_PROMPT,

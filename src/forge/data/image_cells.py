@@ -113,7 +113,7 @@ def _holds_images(cell: Any, source: str) -> bool:
     if isinstance(cell, str):
         return bool(_NAMES_AN_IMAGE.search(cell) or _BASE64.match(cell) or os.path.isfile(_path(cell, source) or ""))
     if isinstance(cell, dict):
-        return any(_holds_images(cell.get(key), source) for key in _HOLDERS)
+        return "bytes" in cell or any(_holds_images(cell.get(key), source) for key in _HOLDERS)
     if isinstance(cell, list | tuple):
         return any(_holds_images(one, source) for one in cell) or any(isinstance(one, list) for one in cell)
     return isinstance(cell, bytes | Image)

@@ -9,9 +9,10 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -165,13 +166,12 @@ def _load(folder: str, tokenizer: Any, class_name: str) -> Any:
 
     That gives every role the same pixels, whatever its host has installed.
     """
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import processor_class_from_name
 
     kind = processor_class_from_name(class_name)
     stored = kind.get_processor_dict(folder)[0]
     parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": copy.deepcopy(tokenizer)}  # Some add tokens to it.
-    parts["image_processor"] = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    parts["image_processor"] = _image_processor(folder)
     code = kind.__init__.__code__
     settings = {name: stored[name] for name in code.co_varnames[: code.co_argcount] if name in stored}
     # transformers 5.17 and 5.27 refuse a part that is None, and SmolVLM's demands num2words, which only video uses.
@@ -180,6 +180,23 @@ def _load(folder: str, tokenizer: Any, class_name: str) -> Any:
         patch.object(sys.modules[kind.__module__], "num2words", str, create=True),
     ):
         return kind(**settings | parts)
+
+
+def _image_processor(folder: str) -> Any:
+    """From its own module: transformers 5.17 takes Pillow's classes for Idefics3 and SmolVLM to need torchvision."""
+    from transformers.image_processing_base import ImageProcessingMixin
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES, AutoImageProcessor
+
+    stored = ImageProcessingMixin.get_image_processor_dict(folder)[0]
+    name = re.sub("(Fast|Pil)?$", "Pil", stored.get("image_processor_type", ""), count=1)
+    for model_type, classes in IMAGE_PROCESSOR_MAPPING_NAMES.items():
+        if classes.get("pil") == name:
+            with suppress(ModuleNotFoundError, AttributeError):  # The class is another model's.
+                module = model_type_to_module_name(model_type)
+                source = import_module(f"transformers.models.{module}.image_processing_pil_{module}")
+                return getattr(source, name).from_dict(stored)
+    return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
 
 def _replaced(value: Any, token: str) -> Any:

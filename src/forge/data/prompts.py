@@ -252,7 +252,7 @@ class _Refusing:
 class _Measurer:
     def __init__(self, config: Config, spec: ModelSpec) -> None:
         self._config, self._spec = config, spec
-        if not config.environment.in_use:  # The user's tools may load a model.
+        if not config.environment.in_use and spec.vision == "unused":  # Tools and processors may need torch.
             os.environ["TRANSFORMERS_VERBOSITY"] = "error"
             hide_torch_from_transformers()
 

@@ -13,6 +13,7 @@ import random
 import re
 import zipfile
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache, partial
@@ -124,7 +125,7 @@ def _circles() -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-_TASKS = {
+_TASKS: dict[str, Callable[[], list[dict[str, Any]]]] = {
     f"{TASK_PREFIX}circles": cache(_circles),
     f"{TASK_PREFIX}directory": _directory,
     f"{TASK_PREFIX}last_word": _last_word,

@@ -58,7 +58,11 @@ def save_processor_and_licence(spec: ModelSpec, folder: Path) -> None:
     source = Path(snapshot.model_folder(spec.folder))
     _copy(source, folder, LICENCE_FILES)
     for path in _copy(source, folder, _PROCESSOR):
-        _copy_code(source, folder, read_json(path))
+        _copy_code(source, folder, settings := read_json(path))
+        of_images = settings if path.name == "preprocessor_config.json" else settings.get("image_processor")
+        if of_images and spec.image_processor_kwargs:
+            of_images |= spec.image_processor_kwargs
+            path.write_text(json.dumps(settings, indent=2))
 
 
 def save_tokenizer(spec: ModelSpec, template: str | None, folder: Path) -> None:

@@ -153,8 +153,8 @@ class Vision:
 
         with self._language_model.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
             self._model(**inputs, use_cache=False)
-        masks = mask if isinstance(mask := handed.get("attention_mask"), dict) else {"full": mask, "sliding": mask}
-        masks = {kind: mask for kind, mask in masks.items() if isinstance(mask, MaskRequest)}
+        by_kind = own if isinstance(own := handed.get("attention_mask"), dict) else {"full": own, "sliding": own}
+        masks = {kind: mask for kind, mask in by_kind.items() if isinstance(mask, MaskRequest)}
         unknown = {name for name, value in handed.items() if isinstance(value, Tensor)} - _FOLLOWED - _FROM_IDS
         if unknown or any(mask.allows(0, 1) for mask in masks.values()):
             raise InputError(

@@ -13,7 +13,7 @@ from forge.config.schema import DatasetConfig, TrainingConfig
 from forge.data.processor import processor_of
 from forge.data.prompts import in_a_worker
 from forge.data.rows import HEAD_ROWS
-from forge.data.tokenizer import hide_torch_from_transformers, load_run_tokenizer
+from forge.data.tokenizer import load_run_tokenizer
 from forge.errors import InputError
 from forge.images import Image
 from forge.observability import notice
@@ -65,5 +65,4 @@ class _Trial:
         self._spec = spec
 
     def process(self) -> None:
-        hide_torch_from_transformers()
         processor_of(load_run_tokenizer(self._spec))([PIL.Image.new("RGB", (224, 224))], "np")
