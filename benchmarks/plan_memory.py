@@ -114,9 +114,9 @@ def compare(run: Run, fake: bool) -> tuple[float, int, int]:
         settings = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
         Path(folder, "config.json").write_text(json.dumps(settings))
         config = config_of([*overrides.split(), *["trainer.backend.experts=torch_mm"] * fake])
-        parts = dict(trainer_memory(config, read_shape(folder), Compute("bfloat16", on_gpu=True)).parts)
-        parts.pop("dispatch buffers", None)  # They are not torch's.
         spec = ModelSpec(folder, folder, "bfloat16", config.batch_shape().longest, random_seed=0)
+        parts = dict(trainer_memory(config, read_shape(spec), Compute("bfloat16", on_gpu=True)).parts)
+        parts.pop("dispatch buffers", None)  # They are not torch's.
         if fake:
             from benchmarks.fake_gpu import counting, fake_world
 

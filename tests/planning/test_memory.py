@@ -7,7 +7,7 @@ from benchmarks import plan_memory
 from benchmarks.fake_gpu import counting, fake_world
 from forge.config.model import ModelSpec
 from forge.models import causal_lm
-from forge.planning import memory
+from forge.planning import activations
 from forge.planning.memory import Compute, checkpoint_bytes, reference_memory, trainer_memory
 from forge.planning.shape import read_shape
 from forge.rl import PolicyObjective
@@ -22,7 +22,7 @@ RECOMPUTE, LORA = "trainer.activation_checkpointing=true", "trainer.lora.rank=4"
 def measure(world, folder, dtype, overrides, role="trainer"):
     """The plan's peak over that of the real tensors, and the same of a checkpoint's bytes."""
     config = plan_memory.config_of([*SIZES.split(), *overrides.split(), f"actors.trainer.procs={world.size}"])
-    spec, shape = ModelSpec(folder, folder, dtype, config.batch_shape().longest, random_seed=0), read_shape(folder)
+    shape = read_shape(spec := ModelSpec(folder, folder, dtype, config.batch_shape().longest, random_seed=0))
     batch, objective = plan_memory.full_batch(config, 1, shape.vocabulary), PolicyObjective(config)
     with counting() as live:
         made = Trainer(config, spec, world, objective) if role == "trainer" else Reference(config, spec, world)
@@ -87,7 +87,7 @@ def master_weights(_, folder, layouts):
             model = Trainer(config, spec, world, PolicyObjective(config)).lm.model
             held = sum(4 * parameter.to_local().numel() for parameter in model.parameters())
         results.append(
-            (trainer_memory(config, read_shape(folder), Compute("bfloat16", True)).parts["master weights"], held)
+            (trainer_memory(config, read_shape(spec), Compute("bfloat16", True)).parts["master weights"], held)
         )
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return results
@@ -114,4 +114,4 @@ def on_a_gpu(_, name):
 
 
 def test_the_plan_has_the_trainers_chunk_of_logits():
-    assert memory.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS
+    assert activations.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS

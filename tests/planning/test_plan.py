@@ -210,7 +210,11 @@ def test_a_teacher_is_placed_and_counted_with_its_own_shape(plan, tmp_path):
 
 def on_a_gpu(model, *overrides, gib=80):
     config = load_any("grpo.yaml", [f"model={model}", *overrides])
-    return config, model, place(config, Host("here", 8, (Gpu("0", "card", gib * GIB),)))
+    return (
+        config,
+        tiny.spec(model, max_tokens=config.batch_shape().longest),
+        place(config, Host("here", 8, (Gpu("0", "card", gib * GIB),))),
+    )
 
 
 def test_a_run_that_cannot_fit_is_refused_and_a_micro_batch_that_can_be_split_is_not():
@@ -238,7 +242,7 @@ def test_a_run_makes_the_checks_before_it_waits_in_a_queue(model_folder, monkeyp
 
 def test_running_out_of_memory_is_explained_in_the_plans_terms():
     tuning = fit(*on_a_gpu("Qwen3-0.6B"))
-    run = tuning.config, "Qwen3-0.6B", tuning.assignment
+    run = tuning.config, tiny.spec("Qwen3-0.6B"), tuning.assignment
     text = explain_out_of_memory("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", *run)
     assert "trainer: activations" in text and ["trainer.activation_checkpointing=true"] in suggestions(text)
     assert explain_out_of_memory("KeyError: 'x'", *run) == ""

@@ -20,7 +20,7 @@ def tuned(tmp_path):
         config = tiny.config(*WORK, *overrides)
         cards = tuple(Gpu(str(n), "card", int(gib * GIB), free=free and free * GIB) for n in range(gpus))
         assignment = place(config, Host("here", host.pop("cores", 16), cards, **host))
-        return Tuner(config, read_shape(str(tmp_path)), assignment).tune()
+        return Tuner(config, read_shape(tiny.spec(str(tmp_path))), assignment).tune()
 
     return tune
 

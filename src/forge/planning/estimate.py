@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from forge.cluster.hosts import Gpu, Host
-from forge.config.model import find_model
+from forge.config.model import ModelSpec, find_model
 from forge.config.schema import Config, TrainingConfig
 from forge.planning.advice import Changes, describe
 from forge.planning.memory import GIB, Compute, Memory, reference_memory, trainer_memory
@@ -94,7 +94,7 @@ class Estimate:
         found = [self.account(device) for device in self.devices if self.over(device)]
         for name, role in self.roles.items():
             if role.memory.lacking and not any(self.over(d) for d in self.devices if name in d.tenants):
-                found.append(f"{name} lacks {size(role.memory.lacking)} for the KV cache of its longest sequence")
+                found.append(f"{name} lacks {size(role.memory.lacking)} for the least KV cache with which it starts")
         return found
 
     def _load(self, device: Device) -> str:
@@ -127,8 +127,8 @@ def size(nbytes: float) -> str:
 
 
 @cache
-def _shape_of(name: str) -> Shape:
-    return read_shape(find_model(name, with_weights=False))
+def _shape_of(name: str, like: ModelSpec) -> Shape:
+    return read_shape(replace(like, folder=find_model(name, with_weights=False)))
 
 
 class Footprint:
@@ -138,7 +138,8 @@ class Footprint:
         """`max_tokens` is the longest sequence that the policy may get, which evaluation can make longer."""
         self._shape, self._assignment, self._max_tokens = shape, assignment, max_tokens
         self._frozen = {
-            role: _shape_of(one.model) if one.model else shape for role, one in config.frozen_models().items()
+            role: _shape_of(one.model, shape.model) if one.model else shape
+            for role, one in config.frozen_models().items()
         }
         self._ranks = {role: config.roles()[role].ranks for role in ("trainer", *self._frozen)}
         self._reward_models = None

@@ -6,7 +6,8 @@ from itertools import product
 
 from forge.config.schema import ParallelismConfig, TrainingConfig
 from forge.errors import InputError
-from forge.planning.shape import Count, Settings, count_experts
+from forge.models.layer_sizes import Settings, count_experts
+from forge.planning.shape import Count
 
 _DEGREES = ("ep", "cp", "dp_replicate")
 
@@ -68,14 +69,15 @@ def layout_problem(config: TrainingConfig, settings: Settings) -> str | None:
     if (online := config.online) and (heads := _heads(settings)):
         ranks = online.policy.engine_args.get("tensor_parallel_size", online.services.policy.procs)
         keys = settings.get("num_key_value_heads") or heads
-        working = [n for n in _divisors(heads) if keys % n == 0 or n % keys == 0]
+        recurrent = settings.get("linear_num_key_heads") or settings.get("mamba_num_heads") or heads
+        working = [n for n in _divisors(math.gcd(heads, recurrent)) if keys % n == 0 or n % keys == 0]
         if type(ranks) is int and ranks > 1 and ranks not in working:
             nearest = sorted(sorted(working, key=lambda n: abs(math.log(n / ranks)))[:2])
-            rule = (
-                f"divide the {heads} attention heads"
-                if heads % ranks
-                else f"divide, or be a multiple of, the {keys} key heads"
-            )
+            rules = {
+                f"divide the {heads} attention heads": heads % ranks,
+                f"divide the {recurrent} recurrent heads": recurrent % ranks,
+            }
+            rule = next(filter(rules.get, rules), f"divide, or be a multiple of, the {keys} key heads")
             return (
                 f"the policy's {ranks} ranks must {rule} of {config.model}; "
                 f"try services.policy.procs={' or '.join(map(str, nearest))}"
@@ -100,8 +102,6 @@ def _mesh_problem(mesh: ParallelDims, settings: Settings, model: str = "the mode
         return f"cp={mesh.cp} must divide {ranks}"
     if heads and mesh.cp > heads:
         return f"cp={mesh.cp} must be at most the {heads} attention heads of {model}"
-    if mesh.cp > 1 and (kinds := set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
-        return f"cp={mesh.cp} cannot split the {', '.join(sorted(kinds))} layers of {model}"
     return None
 
 

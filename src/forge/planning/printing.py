@@ -34,6 +34,8 @@ def _model(plan: _Data) -> Iterator[tuple[str, str]]:
     yield "algorithm", plan["algorithm"]
     experts = f", {plan['expert_parameters']:,} of them in routed experts" if plan["expert_parameters"] else ""
     yield "parameters", f"{plan['parameters']:,}{experts}"
+    if experts:
+        yield "active", f"{plan['active_parameters']:,} for each token, without the embeddings"
     yield "trained", f"{plan['trained_parameters']:,}"
     if gpu := plan["gpu"]:
         allocations = [

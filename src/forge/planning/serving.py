@@ -10,16 +10,14 @@ from forge.config.model import sends_adapter
 from forge.config.schema import Config
 from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
 from forge.generation.vllm import LEAST_CACHE_BYTES
+from forge.planning.cache import PREFILL_TOKENS, VllmCache, embedded_row_bytes, embedded_token_bytes
 from forge.planning.memory import GIB, Compute, Memory
 from forge.planning.shape import Shape
 from forge.weights.channel import ChannelSpec
 
 MERGED = "merged weights"
 _VLLM_UTILIZATION = 0.9
-# Its cache is in blocks, of which it keeps one empty.
-_VLLM_BLOCK_TOKENS, _VLLM_SPARE_TOKENS = 16, 256
-_UNKNOWN_CACHE_SHARE = 0.12
-_PREFILL_TOKENS = 8192
+_HEADROOM_TOKENS = 16
 _GRAPHS = GIB
 
 
@@ -58,6 +56,8 @@ class CacheNeeds:
     """Why the plan has no choice."""
     longest: float = 0
     """What the longest sequence needs."""
+    to_start: float = 0
+    """What the engine needs for its batch size, however short the sequences."""
 
     def within(self, nbytes: float) -> float:
         return max(self.least, min(self.wanted, nbytes))
@@ -76,46 +76,50 @@ def cache_needs(
     batch = given(config.policy.max_batch_size, USUAL_BATCH_SIZE)
     rows = max(config.group_size, batch if config.eval.names else min(batch, sequences_in_flight(config)))
     sharers = 1 if config.agent else config.group_size  # An agent writes its own prompts.
-    in_flight = rows * (config.max_req_tokens / sharers + config.max_res_tokens + _VLLM_BLOCK_TOKENS)
+    lengths = config.max_req_tokens, config.max_res_tokens
     if engine.name == "torch":
-        each = _cached_numbers(shape, 1) * compute.width
+        each = max(1, embedded_token_bytes(shape, compute.width))
+        in_flight = rows * (lengths[0] / (1 if shape.compresses else sharers) + lengths[1] + _HEADROOM_TOKENS)
         return CacheNeeds(each, each * max_tokens, each * max(max_tokens, in_flight), longest=each * max_tokens)
 
-    # vLLM keeps latent attention's compressed form, and does not start unless the longest sequence fits.
-    arguments, latent = config.policy.engine_args, shape.settings.get("kv_lora_rank")
-    ranks = engine.tensor_parallel
-    numbers = shape.layers * (latent + shape.settings["qk_rope_head_dim"]) if latent else _cached_numbers(shape, ranks)
-    each = numbers * (1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else compute.width)
-    longest = each * (max(max_tokens, _number(arguments, "max_model_len") or 0) + _VLLM_SPARE_TOKENS)
+    arguments = config.policy.engine_args
+    cache_width = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else compute.width
+    pool = VllmCache.of(shape, engine.tensor_parallel, compute.width, cache_width, compute.on_gpu)
+    each, longest = max(1, pool.token_bytes), pool.longest(max(max_tokens, _number(arguments, "max_model_len") or 0))
+    # With recurrent layers it captures its CUDA graphs only if it has a block for each sequence of a full batch.
+    graphed = (_number(arguments, "max_num_seqs") or batch) + 1 if pool.state_groups and compute.on_gpu else 0
+    needed = {"longest": longest, "to_start": graphed * pool.block_bytes}
     share = _number(arguments, "gpu_memory_utilization") if compute.on_gpu else None
     if fixed := _number(arguments, "kv_cache_memory_bytes") or (share and engine.gpu_sharers and share * capacity):
-        return CacheNeeds(each, fixed, fixed, "as configured", longest)
+        return CacheNeeds(each, fixed, fixed, "as configured", **needed)
     if compute.on_gpu and not engine.gpu_sharers:
         rest = max(
             0, (share or _VLLM_UTILIZATION) * capacity - sum(_beside_the_cache(config, shape, compute, engine).values())
         )
-        return CacheNeeds(each, rest, rest, "as vLLM fills a GPU of its own", longest)
-    least = max(longest, LEAST_CACHE_BYTES)
-    # A family that the plan does not know may keep a state for each sequence, beside its tokens.
-    wanted = max(least, each * in_flight, _UNKNOWN_CACHE_SHARE * capacity * (not shape.listed))
-    return CacheNeeds(each, least, wanted if compute.on_gpu else least, longest=longest)
+        return CacheNeeds(each, rest, rest, "as vLLM fills a GPU of its own", **needed)
+    least = max(*needed.values(), LEAST_CACHE_BYTES)
+    wanted = max(least, rows * pool.running(*lengths, sharers))
+    return CacheNeeds(each, least, wanted if compute.on_gpu else least, "", **needed)
 
 
 def policy_memory(
     config: Config, shape: Shape, compute: Compute, engine: EngineSpec, needs: CacheNeeds, cache_bytes: float
 ) -> Memory:
     others = _beside_the_cache(config, shape, compute, engine)
-    parts = {"weights": others["weights"], "KV cache": max(cache_bytes, needs.longest)} | others
-    lacking = max(0, needs.longest - cache_bytes)
+    needed = max(needs.longest, needs.to_start)
+    parts = {"weights": others["weights"], "KV cache": max(cache_bytes, needed)} | others
+    lacking = max(0, needed - cache_bytes)
     return Memory(parts, others["weights"], lacking=lacking, cached_sequences=int(cache_bytes // needs.longest))
 
 
 def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: EngineSpec) -> dict[str, float]:
-    rows, tokens = given(config.policy.max_batch_size, USUAL_BATCH_SIZE), _PREFILL_TOKENS
+    rows, tokens = given(config.policy.max_batch_size, USUAL_BATCH_SIZE), PREFILL_TOKENS
     if engine.name == "torch":
         rows = rows if config.eval.names else min(rows, sequences_in_flight(config))
         tokens = max(min(tokens, rows * config.max_req_tokens), config.batch_shape().longest)
+    states = rows * embedded_row_bytes(shape, compute.width) if engine.name == "torch" else 0
     return {
+        **({"states of running sequences": states} if states else {}),
         "weights": shape.parameters.total * compute.width / engine.tensor_parallel,
         "activations": _pass(shape, tokens, rows, compute.width) + _GRAPHS * compute.on_gpu,
     }
@@ -124,11 +128,6 @@ def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: En
 def _number(arguments: Mapping[str, Any], key: str) -> float | None:
     """vLLM refuses a value of another type, by its name."""
     return value if isinstance(value := arguments.get(key), int | float) else None
-
-
-def _cached_numbers(shape: Shape, ranks: int) -> int:
-    """How many numbers a rank caches for each token. Ranks that outnumber the key heads repeat them."""
-    return max(1, shape.layers) * max(1, shape.key_heads // ranks) * (shape.key_width + shape.value_width)
 
 
 def _pass(shape: Shape, tokens: int, rows: int, width: int) -> int:

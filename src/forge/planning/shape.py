@@ -7,21 +7,29 @@ and a test holds each list to transformers' own model.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from forge.config.model import ModelSpec, read_model_config
 from forge.config.schema import LoraConfig
 from forge.errors import InputError, suggest
-
-Sizes = dict[str, tuple[int, ...]]
-Settings = Mapping[str, Any]
+from forge.models.layer_sizes import (
+    AttentionSizes,
+    RecurrenceSizes,
+    Settings,
+    Sizes,
+    attention_sizes,
+    count_experts,
+    experts_per_token,
+    is_of_experts,
+    recurrence_sizes,
+    settings_of,
+)
 
 FAMILIES = ("deepseek_v3", "granite", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
-_IN_A_BLOCK = re.compile(r"(.*?\.\d+)\.(.*)")
+_IN_A_BLOCK = re.compile(r"(.*?)\.(\d+)\.(.*)")
 _ROUTERS = ("gate", "router")
 
 
@@ -41,27 +49,6 @@ def listed_parameters(settings: Settings) -> Sizes | None:
     except (KeyError, TypeError, ZeroDivisionError):
         return None
     return sizes if all(type(n) is int and n > 0 for size in sizes.values() for n in size) else None
-
-
-def built_parameters(folder: str) -> tuple[Sizes, Settings]:
-    """Any causal LM's parameters, built on the meta device; and its settings with transformers' defaults and names."""
-    import torch
-    from huggingface_hub.errors import StrictDataclassError
-
-    from forge.models.loading import empty_model
-
-    try:
-        model = empty_model(ModelSpec(folder, folder), torch.device("meta"))
-    except StrictDataclassError as error:
-        raise InputError(f"the config.json in {folder} is not valid: {' '.join(str(error).split())}") from None
-    config = model.config.get_text_config()
-    settings = config.to_dict() | {name: getattr(config, name, None) for name in config.attribute_map}
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}, settings
-
-
-def count_experts(settings: Settings) -> int:
-    """0 also for a config that spells the count in another way, which is checked once the model is built."""
-    return settings.get("num_local_experts") or settings.get("num_experts") or settings.get("n_routed_experts") or 0
 
 
 def _linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Sizes:
@@ -144,26 +131,32 @@ class Count:
 class Block:
     sizes: tuple[tuple[str, tuple[int, ...]], ...]
     """The size of each parameter, by its name within the block."""
+    attention: AttentionSizes | None
+    recurrence: RecurrenceSizes | None
+    unadapted: frozenset[str]
+    """The linear layers that cannot take an adapter."""
 
     @cached_property
     def parameters(self) -> Count:
-        experts = sum(math.prod(size) for name, size in self.sizes if _of_experts(name))
+        experts = sum(math.prod(size) for name, size in self.sizes if is_of_experts(name))
         return Count(sum(math.prod(size) for _, size in self.sizes) - experts, experts)
 
     @cached_property
     def linears(self) -> dict[str, tuple[int, ...]]:
         """Outputs and inputs of each linear layer but the router."""
-        found = {name.removesuffix(".weight"): size for name, size in self.sizes if len(size) == 2}
-        return {n: size for n, size in found.items() if not _of_experts(n) and n.rpartition(".")[2] not in _ROUTERS}
+        matrices = ((name.rpartition("."), size) for name, size in self.sizes if len(size) == 2)
+        found = {name: size for (name, _, last), size in matrices if last == "weight" and not is_of_experts(name)}
+        return {name: size for name, size in found.items() if set(name.split(".")).isdisjoint(_ROUTERS)}
 
     @cached_property
     def expert_matrices(self) -> list[tuple[int, ...]]:
-        return [size for name, size in self.sizes if _of_experts(name) and len(size) == 3]
+        return [size for name, size in self.sizes if is_of_experts(name) and len(size) == 3]
 
     def adapted(self, lora: LoraConfig) -> dict[str, tuple[int, ...]]:
         """The linear layers that get an adapter."""
         ends = tuple(f".{end}" for end in lora.target_modules) or ""
-        return {name: size for name, size in self.linears.items() if lora.rank and f".{name}".endswith(ends)}
+        eligible = self.linears.keys() - self.unadapted if lora.rank else ()
+        return {name: self.linears[name] for name in eligible if f".{name}".endswith(ends)}
 
     def adapters(self, lora: LoraConfig) -> Count:
         experts = sum(count * (rows + columns) for count, rows, columns in self.expert_matrices) if lora.experts else 0
@@ -172,23 +165,34 @@ class Block:
 
 @dataclass(frozen=True)
 class Shape:
+    model: ModelSpec
     settings: Settings
-    blocks: dict[Block, int]
+    blocks: Counter[Block]
     """Each kind, with how many of it there are."""
     outside: int
-    """Parameters in no block: the embeddings, the last norm and the head."""
+    """Parameters in no block: the embeddings, the last norm, the head and the towers."""
     listed: bool
-    """Whether the plan knows the family's blocks. The activations of others are taken to be like theirs."""
+    """Whether the family is among `FAMILIES`, whose estimates have been checked on a GPU."""
+    frozen: int = 0
+    """Those of `outside` that are in towers which are never trained."""
 
     @staticmethod
-    def of(sizes: Sizes, settings: Settings, listed: bool) -> "Shape":
-        blocks, outside = defaultdict(list), 0
+    def of(model: ModelSpec, sizes: Sizes, settings: Settings, adaptable: Collection[str] | None = None) -> "Shape":
+        """`adaptable` names the layers that can take an adapter, for a family that is not listed."""
+        named: dict[tuple[str, int], Sizes] = defaultdict(dict)
+        outside = 0
         for name, size in sizes.items():
             if found := _IN_A_BLOCK.fullmatch(name):
-                blocks[found[1]].append((found[2], size))
+                named[found[1], int(found[2])][found[3]] = size
             else:
                 outside += math.prod(size)
-        return Shape(settings, Counter(Block(tuple(block)) for block in blocks.values()), outside, listed)
+        blocks: Counter[Block] = Counter()
+        for (path, layer), own in named.items():
+            mixers = attention_sizes(settings, layer), recurrence_sizes(settings, own)
+            block = Block(tuple(sorted(own.items())), *mixers, frozenset())
+            others = (n for n in block.linears if adaptable is not None and f"{path}.{layer}.{n}" not in adaptable)
+            blocks[replace(block, unadapted=frozenset(others))] += 1
+        return Shape(model, settings, blocks, outside, listed=adaptable is None)
 
     @cached_property
     def parameters(self) -> Count:
@@ -197,8 +201,19 @@ class Shape:
     def adapters(self, lora: LoraConfig) -> Count:
         return self._summed({block: block.adapters(lora) for block in self.blocks})
 
+    def trained(self, lora: LoraConfig) -> Count:
+        whole = self.parameters
+        return self.adapters(lora) if lora.rank else Count(whole.dense - self.frozen, whole.experts)
+
+    @property
+    def active(self) -> int:
+        """The parameters that a token is multiplied by: those of the head, and of the blocks with its own experts."""
+        whole = self.parameters
+        routed = whole.experts * self.top_k // (count_experts(self.settings) or self.top_k)
+        return whole.dense - self.outside + routed + self.vocabulary * self.hidden
+
     def check_targets(self, lora: LoraConfig) -> None:
-        names = {name for block in self.blocks for name in block.linears}
+        names = {name for block in self.blocks for name in block.linears.keys() - block.unadapted}
         for wanted in lora.target_modules if lora.rank else ():
             # A target may also name the block, which the plan does not follow.
             if wanted.rpartition(".")[2] not in (known := {name.rpartition(".")[2] for name in names}):
@@ -223,39 +238,46 @@ class Shape:
         return self.settings["vocab_size"]
 
     @property
-    def heads(self) -> int:
-        return self.settings.get("num_attention_heads") or 1
-
-    @property
-    def key_heads(self) -> int:
-        return self.settings.get("num_key_value_heads") or self.heads
-
-    @property
-    def key_width(self) -> int:
-        """The width of one head's key, and so of a query too."""
-        if self.settings.get("kv_lora_rank"):
-            return self.settings["qk_nope_head_dim"] + self.settings["qk_rope_head_dim"]
-        return self.settings.get("head_dim") or self.hidden // self.heads
-
-    @property
-    def value_width(self) -> int:
-        return self.settings.get("v_head_dim") or self.key_width
-
-    @property
     def top_k(self) -> int:
-        return self.settings.get("num_experts_per_tok") or 1
+        return experts_per_token(self.settings)
+
+    @cached_property
+    def attention(self) -> Counter[AttentionSizes]:
+        return Counter(block.attention for block in self.blocks.elements() if block.attention)
+
+    @cached_property
+    def recurrence(self) -> Counter[RecurrenceSizes]:
+        return Counter(block.recurrence for block in self.blocks.elements() if block.recurrence)
+
+    @property
+    def compresses(self) -> bool:
+        """Whether the model has compressed attention, which runs on one whole sequence at a time."""
+        return any(layer.compression is not None for layer in self.attention)
 
 
-def listed_shape(folder: str) -> Shape | None:
+def listed_shape(model: ModelSpec) -> Shape | None:
     """A model's shape without importing torch, and so only for the listed `FAMILIES`."""
-    settings = read_model_config(folder)
+    settings = read_model_config(model.folder)
     sizes = listed_parameters(settings)
-    return Shape.of(sizes, settings, listed=True) if sizes else None
+    return Shape.of(model, sizes, settings) if sizes else None
 
 
-def read_shape(folder: str) -> Shape:
-    return listed_shape(folder) or Shape.of(*built_parameters(folder), listed=False)
+def built_shape(spec: ModelSpec) -> Shape:
+    """Any model's shape, as transformers builds it on the meta device, with the towers that the run keeps."""
+    import torch
+
+    from forge.models.loading import empty_model
+    from forge.models.lora import _linear_layers
+    from forge.models.towers import freeze_untrained_towers, towers_of
+
+    model = empty_model(spec, torch.device("meta"))
+    freeze_untrained_towers(model, spec)
+    towers = {parameter for tower in towers_of(model).values() for parameter in tower.parameters()}
+    sizes = {name: tuple(one.shape) for name, one in model.named_parameters() if one not in towers}
+    shape = Shape.of(spec, sizes, settings_of(model.config), _linear_layers(model))
+    frozen = sum(one.numel() for one in towers if not one.requires_grad)
+    return replace(shape, outside=shape.outside + sum(one.numel() for one in towers), frozen=frozen)
 
 
-def _of_experts(name: str) -> bool:
-    return ".experts." in name
+def read_shape(model: ModelSpec) -> Shape:
+    return listed_shape(model) or built_shape(model)

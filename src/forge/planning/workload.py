@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from forge.config.schema import TrainingConfig
 from forge.errors import InputError
+from forge.models.layer_sizes import Settings
 from forge.planning.mesh import ParallelDims
-from forge.planning.shape import Settings, Shape, count_experts
+from forge.planning.shape import Shape
 
 _FLOPS = 400e12
 _DECODED_BLOCK_S = 2e-4
@@ -31,9 +32,7 @@ def step_tokens(config: TrainingConfig) -> int:
 
 def run_seconds(config: TrainingConfig, shape: Shape) -> float:
     """Roughly, on recent GPUs and uncompiled, with sequences of half the greatest length."""
-    count, experts = shape.parameters, count_experts(shape.settings)
-    active = count.dense + (count.experts * shape.top_k / experts if experts else 0)
-    training = 8 * active * step_tokens(config) / 2 / (_FLOPS * config.actors.trainer.ranks)
+    training = 8 * shape.active * step_tokens(config) / 2 / (_FLOPS * config.actors.trainer.ranks)
     decoding = config.online.max_res_tokens / 2 * shape.layers * _DECODED_BLOCK_S if config.online else 0
     return config.steps * (training + decoding)
 

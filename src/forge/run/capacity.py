@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from forge.config.keys import validate
+from forge.config.model import ModelSpec
 from forge.config.schema import SameConfig, TrainingConfig
 from forge.errors import InputError
 from forge.observability import notice
@@ -53,12 +54,12 @@ def find_remedies(
     return advise(config, gpus, excess)
 
 
-def fit(config: SameConfig, folder: str, assignment: Assignment, max_tokens: int = 0) -> Tuning[SameConfig] | None:
+def fit(config: SameConfig, model: ModelSpec, assignment: Assignment) -> Tuning[SameConfig] | None:
     """The fastest settings that fit, or a refusal. There are none for a family that the plan does not know, on CPUs."""
     hardware = _hardware_of(assignment)
-    if not (shape := read_shape(folder) if hardware.gpu else listed_shape(folder)):
+    if not (shape := read_shape(model) if hardware.gpu else listed_shape(model)):
         return None
-    tuner = Tuner(config, shape, assignment, max_tokens)
+    tuner = Tuner(config, shape, assignment, model.max_tokens)
     least, tightest = tuner.least(), tuner.tightest()
     if tightest.excess:
         advice = remedies(_for_a_run(find_remedies(config, shape, hardware)))
@@ -71,19 +72,19 @@ def fit(config: SameConfig, folder: str, assignment: Assignment, max_tokens: int
     return tuner.tune()
 
 
-def check_asked_gpus(config: SameConfig, folder: str) -> None:
+def check_asked_gpus(config: SameConfig, model: ModelSpec) -> None:
     """Before the wait in a queue, refuse a run that cannot fit the kind of GPU that it asks for, if it names one."""
-    if (gpu := asked_gpu(config, largest=True)) and listed_shape(folder):
-        fit(config, folder, assign_on(config, Hardware(gpu)))
+    if (gpu := asked_gpu(config, largest=True)) and listed_shape(model):
+        fit(config, model, assign_on(config, Hardware(gpu)))
 
 
-def explain_out_of_memory(error: str, config: SameConfig, folder: str, assignment: Assignment) -> str:
+def explain_out_of_memory(error: str, config: SameConfig, model: ModelSpec, assignment: Assignment) -> str:
     """Lines to put after the text of an error. There are none unless a GPU's memory ran out."""
     hardware = _hardware_of(assignment)
     if not (_OUT_OF_MEMORY.search(error) and hardware.gpu and hardware.gpu.memory):
         return ""
     try:
-        shape = read_shape(folder)
+        shape = read_shape(model)
     except (InputError, OSError):  # The run's own error matters more.
         return ""
     tuner = Tuner(config, shape, assignment)

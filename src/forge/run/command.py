@@ -113,7 +113,7 @@ async def _supervise(plan: Plan, folder: RunFolder, out: TextIO, err: TextIO) ->
         traceback.print_exc()
         state, (status, message) = "failed", _explain(error, folder)
         placed = supervisor.plan if supervisor else plan
-        message += explain_out_of_memory(message, placed.config, plan.model.folder, placed.assignment)
+        message += explain_out_of_memory(message, placed.config, plan.model, placed.assignment)
 
     # A closed terminal must not cost the status file, nor a full disk the message or the exit status.
     with suppress(OSError):

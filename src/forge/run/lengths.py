@@ -8,8 +8,8 @@ from typing import Generic
 from forge.config.keys import AUTO, given
 from forge.config.schema import SameConfig
 from forge.data.prompts import Measured, measure
+from forge.models.layer_sizes import Settings
 from forge.planning.advice import changed
-from forge.planning.shape import Settings
 from forge.planning.workload import check_positions, context_length
 
 ANSWER_TOKENS, REASONING_TOKENS = 1024, 8192

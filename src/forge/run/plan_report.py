@@ -10,7 +10,7 @@ from forge.cluster.hosts import Host, usable_gpus
 from forge.cluster.launchers import MeshRequest, load_launcher
 from forge.cluster.launchers.slurm_commands import batch_script
 from forge.config.keys import AUTO
-from forge.config.model import find_model, find_tokenizer
+from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
 from forge.data.sources import read_records
@@ -40,7 +40,8 @@ def plan_report(
         raise InputError(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
-    shape = read_shape(find_model(config.model, with_weights=False))
+    folder = find_model(config.model, with_weights=False)
+    shape = read_shape(ModelSpec(folder, folder))
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
@@ -51,12 +52,12 @@ def plan_report(
     sync = planned.sync and (
         replace(planned.sync, rate=link_rate * 1e9, link="as given") if link_rate else planned.sync
     )
-    lora = config.trainer.lora
     found = {
         "model": config.model,
         "parameters": shape.parameters.total,
         "expert_parameters": shape.parameters.experts,
-        "trained_parameters": (shape.adapters(lora) if lora.rank else shape.parameters).total,
+        "active_parameters": shape.active,
+        "trained_parameters": shape.trained(config.trainer.lora).total,
         "gpu": hardware.gpu and {"name": hardware.gpu.name, "bytes": hardware.gpu.memory},
         "chosen": lengths.reasons | assignment.reasons,
         "roles": {name: _role(name, config, assignment, planned) for name in assignment.roles},
@@ -137,9 +138,8 @@ def _notes(config: TrainingConfig, shape: Shape, assignment: Assignment, hardwar
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
             "quantization_config" in shape.settings
         ),
-        f"The activations and cache of a {shape.settings.get('model_type')} are taken to be like a Llama's.": (
-            not shape.listed
-        ),
+        f"The estimate for a {shape.settings.get('model_type')} has not been checked on a GPU.": (not shape.listed),
+        "The vision tower's activations, which depend on the images, are not counted.": shape.model.vision != "unused",
         f"{' and '.join(left_behind)} would run on a CPU; give it hosts, or another role's mesh_name.": (
             left_behind and assignment.roles["trainer"].on_gpus
         ),

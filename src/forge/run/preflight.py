@@ -104,12 +104,12 @@ def preflight(config: TrainingConfig, algorithm: Algorithm) -> Plan:
     if not config.trains:
         return plan
     if config.provisioner.launcher == "local":
-        fit(config, model.folder, placement, model.max_tokens)
+        fit(config, model, placement)
     else:  # What the roles would find, but only after the wait in a queue. It costs the controller transformers.
         algorithm.dataset.check_tokens(config, model)
         for role, folder in others.items():
             require_same_vocabulary(plan.frozen_model(role), folder)
-        check_asked_gpus(config, model.folder)
+        check_asked_gpus(config, model)
     _warn(config)
     return plan
 
@@ -140,7 +140,7 @@ def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
     placed = _placed(plan, placement)
     if not plan.config.trains:
         return placed
-    if tuning := fit(plan.asked, plan.model.folder, placement, plan.model.max_tokens):
+    if tuning := fit(plan.asked, plan.model, placement):
         placed = replace(placed, config=tuning.config, assignment=tuning.assignment, trainer_bytes=tuning.trainer_bytes)
     if plan.config.online and plan.config.policy.engine_args and placed.placement.engine.name != "vllm":
         notice("policy.engine_args are for vLLM, and this run uses the torch engine")

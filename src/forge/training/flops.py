@@ -1,23 +1,35 @@
 """The work that a step needs, and the rate at which a device multiplies matrices."""
 
 import time
+from collections import Counter
 from functools import cache
 from typing import Any
 
 import torch
 
 from forge.models.device import has_onednn, times_transposed
+from forge.models.layer_sizes import (
+    AttentionSizes,
+    attention_sizes,
+    experts_per_token,
+    is_of_experts,
+    recurrence_sizes,
+    settings_of,
+)
+from forge.models.loading import blocks_of
+from forge.models.lora import plain_name
 from forge.models.packing import MicroBatch
+from forge.models.towers import towers_of
 
 
 class FlopCounter:
-    """Counts the forward and backward FLOPs that cannot be avoided, so nothing that is recomputed."""
+    """Counts the language model's forward and backward FLOPs that cannot be avoided, so nothing that is recomputed."""
 
     def __init__(self, model: Any) -> None:
-        config = model.config.get_text_config()
+        settings = settings_of(model.config)
         head = model.get_output_embeddings().weight
-        tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-        top_k = getattr(config, "num_experts_per_tok", None)
+        unused = [*towers_of(model).values(), *(one for one in model.modules() if isinstance(one, torch.nn.Embedding))]
+        left_out = {id(head), *(id(weight) for module in unused for weight in module.parameters())}
 
         def cost(weight: torch.Tensor) -> int:
             """A weight's work for each token. A frozen weight needs no gradient of its own."""
@@ -25,22 +37,37 @@ class FlopCounter:
 
         self._head = cost(head)
         self._body = sum(
-            cost(weight) // len(weight) * top_k if top_k and ".experts." in name and weight.ndim == 3 else cost(weight)
+            cost(weight) // len(weight) * experts_per_token(settings) if is_of_experts(name) else cost(weight)
             for name, weight in model.named_parameters()
-            if weight is not head and id(weight) not in tables
+            if id(weight) not in left_out
         )
-        # Each query channel meets every key once and every value once. Layers may differ in width.
-        queries = [module for name, module in model.named_modules() if name.endswith((".q_proj", ".q_b_proj"))]
-        width = sum(getattr(module, "out_features", 0) for module in queries)
-        fused = config.num_hidden_layers * config.hidden_size if hasattr(config, "num_attention_heads") else 0
-        self._attention = 12 * (width or fused)
+        self._attention: Counter[AttentionSizes] = Counter()
+        for layer, block in enumerate(blocks_of(model)):
+            self._attention.update(filter(None, [attention_sizes(settings, layer)]))
+            sizes = {plain_name(name): tuple(weight.shape) for name, weight in block.named_parameters()}
+            if recurrence := recurrence_sizes(settings, sizes):
+                self._body += 12 * recurrence.state  # A token writes to the state once, and reads it once.
 
     def __call__(self, microbatch: MicroBatch) -> int:
-        return (
-            self._body * len(microbatch)
-            + self._head * len(microbatch.target_ids)
-            + self._attention * microbatch.attended_pairs()
-        )
+        attention = sum(count * _attention_flops(layer, microbatch) for layer, count in self._attention.items())
+        return self._body * len(microbatch) + self._head * len(microbatch.target_ids) + attention
+
+
+def _attention_flops(layer: AttentionSizes, microbatch: MicroBatch) -> int:
+    """Each query meets every key and every value that it sees once. An indexer gets no gradient."""
+    pairs, scored = _pairs(microbatch, layer.window), 0
+    if rate := layer.compression:
+        pairs += _pairs(microbatch, layer.selected and layer.selected * rate) // rate
+        scored = 2 * layer.index_heads * layer.index_width * microbatch.attended_pairs() // rate
+    return 6 * layer.heads * (layer.key_width + layer.value_width) * pairs + scored
+
+
+def _pairs(microbatch: MicroBatch, window: int | None) -> int:
+    def up_to(tokens: int) -> int:
+        seen = min(tokens, window or tokens)
+        return seen * (seen + 1) // 2 + (tokens - seen) * seen
+
+    return sum(up_to(len(span.prefix) + len(span.tokens)) - up_to(len(span.prefix)) for span in microbatch.spans)
 
 
 @cache
