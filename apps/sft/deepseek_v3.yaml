@@ -1,8 +1,8 @@
 # DeepSeek-V3 on 32 SLURM nodes of eight 80 GB GPUs, the fewest on which `forge plan` fits it.
 # Add your own provisioner.slurm.partition and account.
 defaults: tulu3_4k.yaml
-# The published weights are FP8, which cannot be trained. This is a folder with them converted to bfloat16.
-model: DeepSeek-V3-bf16
+# Its FP8 weights are dequantized as they are read.
+model: deepseek-ai/DeepSeek-V3
 
 steps: 500
 rows_per_step: 2048
