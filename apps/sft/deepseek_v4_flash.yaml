@@ -1,8 +1,8 @@
 # DeepSeek-V4 Flash on 16 SLURM nodes of eight 80 GB GPUs. Add your own provisioner.slurm.partition and account.
 defaults: deepseek_v3.yaml
 model: deepseek-ai/DeepSeek-V4-Flash-Base
-# It is published with no chat template.
-chat_template: deepseek_v4.jinja
+# It is published with no chat template. The path is from the root of the repository.
+chat_template: apps/sft/deepseek_v4.jinja
 
 rows_per_step: 1024
 # The scores of its indexer grow with the square of a sequence's length, and `cp` does not split them.

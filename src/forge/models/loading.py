@@ -14,34 +14,40 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import transformers
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_utils import load_state_dict
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, check_stored_types, read_model_config, refuse_adapter, refuse_quantized
+from forge.config.model import ModelSpec, read_json, read_model_config, refuse_adapter, untrusted_code
 from forge.errors import InputError
+from forge.models.stored import stored_tensors
 from forge.models.towers import drop_unused_towers, language_model_in
 from forge.observability import notice
 
 Receiver = Callable[[str, Tensor], object]
 """Gets each parameter and buffer with its name. Tied parameters may come under any of their names."""
 
+_MAPPINGS = (
+    transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+)
 _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 def give_weights(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
     """Give `receive` the starting weights, the same in every process. `config` is the model's, from transformers."""
     if spec.random_seed is None:
-        _read(spec.weights_folder, config, dtype, receive)
+        _read(spec, config, dtype, receive)
         return
     with torch.device("meta"):
-        model = model_class(config)._from_config(config, dtype=torch.float32)
+        model = model_class(config, spec.trust_remote_code)._from_config(config, dtype=torch.float32)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(spec.random_seed)
         _draw("", model, model, receive)
@@ -68,17 +74,13 @@ def _draw(path: str, module: nn.Module, owner: Any, receive: Receiver) -> None:
     module.to_empty(device="meta", recurse=is_block)
 
 
-def _read(folder: str, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
-    refuse_adapter(folder)
-    check_stored_types(folder)
-    try:
-        _check_pickled_types(Path(folder))
-        with _handing_over(receive), _noting_unused() as unused:
-            model, report = model_class(config).from_pretrained(
-                folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-            )
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"the weights in {folder} cannot be read: {error}") from None
+def _read(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
+    refuse_adapter(folder := spec.weights_folder)
+    tensors = stored_tensors(folder, dtype)
+    with _handing_over(receive), _loading_used_parts(spec) as unused:
+        model, report = model_class(config, spec.trust_remote_code).from_pretrained(
+            None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        )
     if mismatched := sorted(report["mismatched_keys"]):
         name, stored, expected = mismatched[0]
         raise InputError(f"{folder} holds {name} in the shape {[*stored]}, but its config needs {[*expected]}")
@@ -91,14 +93,6 @@ def _read(folder: str, config: Any, dtype: torch.dtype, receive: Receiver) -> No
     _account_for(folder, model, unused, report["unexpected_keys"])
     for name, buffer in model.named_buffers(remove_duplicate=False):
         receive(name, buffer)
-
-
-def _check_pickled_types(folder: Path) -> None:
-    """transformers reads these files where there are no safetensors. Only torch can tell their types."""
-    for path in () if any(folder.glob("model*.safetensors")) else folder.glob("pytorch_model*.bin"):
-        for name, tensor in load_state_dict(str(path), map_location="meta").items():
-            if isinstance(tensor, Tensor) and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
-                refuse_quantized(path, name, str(tensor.dtype), tensor.is_floating_point())
 
 
 def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collection[str]) -> None:
@@ -114,9 +108,7 @@ def _account_for(folder: str, model: Any, unused: set[str], undeclared: Collecti
             "not compute what the weights were made for; correct config.json, or use unquantized weights"
         )
     if unused:
-        notice(
-            f"{type(model).__name__} neither uses nor exports these tensors of {folder}: {_summary(modules, unused)}"
-        )
+        notice(f"these tensors of {folder} are not trained, and are exported as they are: {_summary(modules, unused)}")
 
 
 def _ancestors(name: str) -> list[str]:
@@ -152,16 +144,30 @@ def _summary(modules: Mapping[str, nn.Module], names: Collection[str]) -> str:
 
 
 @contextmanager
-def _noting_unused() -> Iterator[set[str]]:
-    """`from_pretrained` leaves out of its report what a model declares that it ignores (transformers 5.17, 5.27)."""
+def _loading_used_parts(spec: ModelSpec) -> Iterator[set[str]]:
+    """In this block `from_pretrained` reads no tower that the run leaves out, and prints no report.
+
+    It gives the other stored tensors that went unused. `from_pretrained` does not return those that a model declares
+    that it ignores (transformers 5.17, 5.27).
+    """
     unused: set[str] = set()
-    adjust = PreTrainedModel._adjust_missing_and_unexpected_keys
+    load = PreTrainedModel._load_pretrained_model
 
-    def note(model: PreTrainedModel, report: Any) -> None:
+    def load_used(model: Any, *args: Any, **kwargs: Any) -> Any:
+        before = set(model.state_dict())
+        drop_unused_towers(model, spec)
+        report, offloaded = load(model, *args, **kwargs)
+        for name, error in report.conversion_errors.items():
+            cause = error.strip().splitlines()[-2]
+            raise InputError(f"the weights in {spec.weights_folder} cannot be put together as {name}: {cause}")
+        report.unexpected_keys -= before
         unused.update(report.unexpected_keys)
-        adjust(model, report)
+        return report, offloaded
 
-    with patch.object(PreTrainedModel, "_adjust_missing_and_unexpected_keys", note):
+    with (
+        patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load_used)),
+        patch("transformers.modeling_utils.log_state_dict_report"),
+    ):
         yield unused
 
 
@@ -202,25 +208,50 @@ def _handing_over(receive: Receiver) -> Iterator[None]:
 
 
 def load_hf_config(spec: ModelSpec) -> Any:
+    """The config of the plain, unquantized model. Only the language model's, if `architectures` names that alone."""
     folder = snapshot.model_folder(spec.folder)
+    if (is_remote := bool(remote_class(folder))) and not spec.trust_remote_code:
+        raise untrusted_code(f"the model in {folder}")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (ValueError, OSError, StrictDataclassError) as error:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
+        chosen = model_class(config, spec.trust_remote_code)
+    except (ValueError, OSError, ImportError, StrictDataclassError) as error:
         raise InputError(f"the model in {folder} cannot be loaded: {error}") from None
-    if model_class(config) is None:
+    if chosen is None:
         raise InputError(f"the model in {folder} is a {config.model_type}, not a causal language model")
+    text = config.get_text_config()
+    for part in (config, text):  # The weights are dequantized as they are read.
+        vars(part).pop("quantization_config", None)
+    if chosen.config_class is type(text) is not type(config):
+        text.architectures, text.name_or_path, config = [chosen.__name__], config.name_or_path, text
     if spec.fixed_rope:
-        _fix_long_rope(config.get_text_config(), spec.max_tokens)
+        _fix_long_rope(text, spec.max_tokens)
     return config
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     """The class that the config's `architectures` names, if it writes text. A base model's gets a head."""
-    mappings = () if config.is_encoder_decoder else (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    return next(
-        (one for one in classes if one.__name__ in (config.architectures or ())), classes[-1] if classes else None
-    )
+    if config.is_encoder_decoder:
+        return None
+    if trust_remote_code and (reference := remote_class(config.name_or_path)):
+        return get_class_from_dynamic_module(reference, config.name_or_path)
+    whole = [mapping[type(config)] for mapping in _MAPPINGS if type(config) in mapping]
+    text_only = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config.get_text_config()), None)
+    named = [one for one in (*whole, text_only) if one and one.__name__ in (config.architectures or ())]
+    # Models that also speak, such as Qwen3-Omni, are several models behind one `generate`.
+    return next((one for one in named or whole if one.forward is not nn.Module.forward), None)
+
+
+def remote_class(folder: str) -> str | None:
+    """The model's class in the folder's own code, as `module.Class`, unless transformers has that class too."""
+    settings = read_json(Path(folder, "config.json"))
+    classes = settings.get("auto_map") or {}
+    if not (reference := classes.get("AutoModelForCausalLM") or classes.get("AutoModelForImageTextToText")):
+        return None
+    named = (settings.get("architectures") or [reference.rpartition(".")[2]])[0]
+    # transformers spells some in another way than their publishers, such as Phimoe and Mpt.
+    is_known = settings.get("model_type") in CONFIG_MAPPING and named.lower() in map(str.lower, dir(transformers))
+    return None if is_known else reference
 
 
 def _fix_long_rope(config: Any, max_tokens: int) -> None:
@@ -243,10 +274,10 @@ def load_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:
     """The model without its weights, and without the towers that the run does not use."""
-    dtype = getattr(torch, spec.dtype)
+    config, dtype = load_hf_config(spec), getattr(torch, spec.dtype)
     # Buffers such as rotary frequencies are computed on the CPU, as they are for the trainer.
     with no_init_weights(), torch.device("meta" if device.type == "meta" else "cpu"):
-        model = model_class(config := load_hf_config(spec))._from_config(config, dtype=dtype)
+        model = model_class(config, spec.trust_remote_code)._from_config(config, dtype=dtype)
     model.tie_weights()
     drop_unused_towers(model, spec)
     return _prepared(model, dtype).to(device)

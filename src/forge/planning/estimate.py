@@ -145,7 +145,11 @@ class Footprint:
         self._reward_models = None
         if specs := model_rewards(config):
             compute = self._compute("reward_model")
-            self._reward_models = Role(reward_model_memory(specs, compute, max_tokens), ParallelDims(1), compute.on_gpu)
+            self._reward_models = Role(
+                reward_model_memory(specs, compute, max_tokens, config.trust_remote_code),
+                ParallelDims(1),
+                compute.on_gpu,
+            )
         self._sync = None
         if config.online and isinstance(assignment, Placement):
             self._sync = plan_sync(config.online, shape, self._compute("policy"), assignment.engine, assignment.channel)

@@ -65,7 +65,7 @@ def _in_a_pass(
     trainer, width, shape, work, lora = config.trainer, compute.width, kept.shape, kept.work, config.trainer.lora
     trained = shape.trained(lora)
     state = {
-        "frozen weights": mesh.stored(shape.parameters) * width if lora.rank else 4 * mesh.stored(Count(shape.frozen)),
+        "frozen weights": mesh.stored(shape.parameters if lora.rank else Count(shape.frozen)) * width,
         "master weights": mesh.stored(trained) * 4,
         "gradients": mesh.stored(trained) * 4,
         "optimizer moments": mesh.stored(trained) * 2 * WIDTHS[trainer.optimizer.moments_dtype],
@@ -161,7 +161,7 @@ def _copies(config: TrainingConfig, shape: Shape, mesh: ParallelDims) -> float:
     trainer = config.trainer
     whole = shape.parameters
     if mesh.ranks == 1 and not trainer.offload.state:  # Frozen weights are used where they are.
-        return (shape.adapters(trainer.lora) if trainer.lora.rank else whole).total
+        return shape.trained(trainer.lora).total
     # One block is in use while the next arrives. Split experts arrive on their own, between the two.
     dense = 2 * max((block.parameters.dense for block in shape.blocks), default=0) + shape.outside
     experts = (2 if mesh.ep == 1 else 1) * max((block.parameters.experts for block in shape.blocks), default=0)

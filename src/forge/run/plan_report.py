@@ -13,6 +13,7 @@ from forge.config.keys import AUTO
 from forge.config.model import ModelSpec, find_model, find_tokenizer
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
+from forge.config.weight_files import unsupported_quantization
 from forge.data.sources import read_records
 from forge.errors import InputError
 from forge.planning.estimate import Estimate, remedies
@@ -41,7 +42,7 @@ def plan_report(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
     folder = find_model(config.model, with_weights=False)
-    shape = read_shape(ModelSpec(folder, folder))
+    shape = read_shape(ModelSpec(folder, folder, trust_remote_code=config.trust_remote_code))
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
@@ -136,9 +137,9 @@ def _notes(config: TrainingConfig, shape: Shape, assignment: Assignment, hardwar
         f"A run counts its rows to turn epochs into steps; this plan is for steps={config.steps}.": config.epochs,
         "This is a plan for this machine, which has no GPU; give --gpu to plan for one.": not hardware.gpu,
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
-            "quantization_config" in shape.settings
+            unsupported_quantization(shape.settings)
         ),
-        f"The estimate for a {shape.settings.get('model_type')} has not been checked on a GPU.": (not shape.listed),
+        f"The estimate for a {shape.settings.get('model_type')} has not been checked on a GPU.": not shape.listed,
         "The vision tower's activations, which depend on the images, are not counted.": shape.model.vision != "unused",
         f"{' and '.join(left_behind)} would run on a CPU; give it hosts, or another role's mesh_name.": (
             left_behind and assignment.roles["trainer"].on_gpus
