@@ -31,7 +31,7 @@ def peft_config(model: nn.Module, config: LoraConfig) -> Any:
     """peft's config for the linear layers of a model that has no adapters yet."""
     import peft
 
-    layers = _linear_layers(model)
+    layers = adaptable_layers(model)
     for wanted in config.target_modules:
         if not any(f".{name}".endswith(f".{wanted}") for name in layers):
             known = {name.rpartition(".")[2] for name in layers}
@@ -46,7 +46,7 @@ def peft_config(model: nn.Module, config: LoraConfig) -> Any:
     )
 
 
-def _linear_layers(model: Any) -> dict[str, nn.Module]:
+def adaptable_layers(model: Any) -> dict[str, nn.Module]:
     """The linear layers within the language model's blocks on which an adapter learns, and acts as it does merged.
 
     A subclass may do anything with its weight, as DeepSeek-V4's grouped layers do.

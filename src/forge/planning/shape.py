@@ -267,14 +267,14 @@ def built_shape(spec: ModelSpec) -> Shape:
     import torch
 
     from forge.models.loading import empty_model
-    from forge.models.lora import _linear_layers
+    from forge.models.lora import adaptable_layers
     from forge.models.towers import freeze_untrained_towers, towers_of
 
     model = empty_model(spec, torch.device("meta"))
     freeze_untrained_towers(model, spec)
     towers = {parameter for tower in towers_of(model).values() for parameter in tower.parameters()}
     sizes = {name: tuple(one.shape) for name, one in model.named_parameters() if one not in towers}
-    shape = Shape.of(spec, sizes, settings_of(model.config), _linear_layers(model))
+    shape = Shape.of(spec, sizes, settings_of(model.config), adaptable_layers(model))
     frozen = sum(one.numel() for one in towers if not one.requires_grad)
     return replace(shape, outside=shape.outside + sum(one.numel() for one in towers), frozen=frozen)
 
