@@ -13,6 +13,7 @@ from forge.planning.shape import read_shape
 from forge.rl import PolicyObjective
 from forge.training.reference import Reference
 from forge.training.trainer import Trainer
+from tests import families
 from tests.ranks import on_ranks
 
 SIZES = "max_req_tokens=16 max_res_tokens=48 group_size=5 trainer.max_tokens_per_microbatch=256"
@@ -46,6 +47,23 @@ def measure(world, folder, dtype, overrides, role="trainer"):
 )
 def test_the_plan_is_within_15_percent_of_a_real_steps_live_tensors(architecture, dtype, overrides, model_folder):
     ((ratio, checkpoint_error),) = on_ranks(1, measure, model_folder(architecture), dtype, overrides)
+    assert ratio == pytest.approx(1, abs=0.15) and checkpoint_error == 0
+
+
+@pytest.mark.large
+@pytest.mark.actors
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("nemotron3_nano", {"mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 1}),
+        ("deepseek_v4", {"head_dim": 128, "index_n_heads": 64}),
+    ],
+)
+def test_the_plan_is_within_15_percent_where_mixers_take_most_of_the_memory(name, settings, tmp_path):
+    folder = families.FAMILIES[name](tmp_path, families.word_tokenizer(), **settings)
+    one_sequence = "prompts_per_step=1 group_size=1 max_res_tokens=496 trainer.max_tokens_per_microbatch=512"
+    ((ratio, checkpoint_error),) = on_ranks(1, measure, folder, "bfloat16", one_sequence)
     assert ratio == pytest.approx(1, abs=0.15) and checkpoint_error == 0
 
 

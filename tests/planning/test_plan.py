@@ -11,6 +11,7 @@ from forge.cli import main
 from forge.cluster.hosts import Gpu, Host
 from forge.errors import InputError
 from forge.observability import metrics
+from forge.planning.mesh import check_layout
 from forge.planning.placement import place
 from forge.run.algorithm import load_any
 from forge.run.capacity import explain_out_of_memory, fit
@@ -148,6 +149,8 @@ def test_what_does_not_fit_exits_2_and_every_suggestion_fits(model, config, argu
         ),
         ("Qwen3-0.6B", "services.policy.procs=3", "16 attention heads .* try services.policy.procs=2 or 4$"),
         ("SmolLM2-360M", "services.policy.procs=3", "the 5 key heads .* try services.policy.procs=1 or 5$"),
+        ("Qwen3.5-35B-A3B", "trainer.parallelism.ep=3 actors.trainer.procs=6", "the 256 experts .* try 1 or 2$"),
+        ("Qwen3.5-2B", "trainer.parallelism.ep=2", "has no experts"),
         ("Qwen3-0.6B", "max_res_tokens=50000", "has 40960 positions"),
         ("Qwen3-0.6B", "trainer.lora.rank=8 trainer.lora.target_modules=[qproj]", "did you mean q_proj"),
         ("Qwen3-0.6B", "--gpu=h100-8gb", "did you mean h100-80gb"),
@@ -158,6 +161,26 @@ def test_what_is_impossible_is_refused_with_what_works(model, arguments, message
     given = [text.replace(":_", ": ") for text in arguments.split()]
     status, found, error = plan(model, H100, "actors.trainer.procs=8", *given)
     assert (status, found) == (2, None) and re.search(message, error)
+
+
+@pytest.mark.parametrize(
+    ("heads", "layout", "message"),
+    [
+        ({"linear_num_value_heads": 4}, "trainer.parallelism.cp=8", "at most the 4 recurrent heads .* try 2 or 4$"),
+        ({"mamba_num_heads": 4}, "services.policy.procs=8", "divide the 4 recurrent heads .*procs=2 or 4$"),
+    ],
+)
+def test_a_layout_must_suit_the_recurrent_heads(heads, layout, message):
+    with pytest.raises(InputError, match=message):
+        check_layout(tiny.config("actors.trainer.procs=8", layout), {"num_attention_heads": 8, **heads})
+
+
+def test_a_hybrids_cache_has_a_block_for_each_sequence_of_a_full_batch(plan):
+    """vLLM refuses to start with fewer. A block of Qwen3.5-2B is 544 tokens of six layers."""
+    given = ("policy.max_batch_size=1024", "policy.engine_args={kv_cache_memory_bytes: 4000000000}")
+    status, found, message = plan("Qwen3.5-2B", H100, *given)
+    assert status == 2 and "policy lacks 2.7 GiB" in message
+    assert found["roles"]["policy"]["memory"]["KV cache"] == 1025 * 544 * 6 * 2048
 
 
 def test_few_short_rows_of_sft_still_fill_the_budget_as_they_may_be_packs(plan):

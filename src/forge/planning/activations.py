@@ -9,8 +9,9 @@ from forge.planning.workload import Workload
 
 # As `forge.models.causal_lm.CHUNK_LOGITS`, which cannot be imported without torch.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
-# How many tensors as wide as its output a chunked scan keeps, in torch's own operators.
-_SCAN_TENSORS = 14
+# How many float32 tensors as wide as its output a scan makes while it is differentiated. With `fla` it makes fewer.
+_SCAN_TENSORS = 20
+_QUERIES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,13 @@ class Activations:
         dense = 2 * self._inner(block)
         row = self.shape.hidden + (self.shape.hidden if self.lora.experts else self._expert_inner(block))
         routed = self.shape.top_k * row if block.expert_matrices else 0
-        return max(self.work.tokens * self.width * max(dense, routed), self._whole_sequence(block)) + 2 * self.stream
+        return max(self.work.tokens * self.width * max(dense, routed), self._recomputed(block)) + 2 * self.stream
 
     def unsaved(self, block: Block) -> float:
         """The most that a block holds at once in a pass without gradients."""
         routed = self.shape.top_k * (2 * self.shape.hidden + 3 * self._expert_inner(block))
         widest = max(3 * self._inner(block), routed if block.expert_matrices else 0)
-        recurrence = self.work.tokens * self._recurrence(block.recurrence) / 2 if block.recurrence else 0
-        mixing = self._attention(block) + self._whole_sequence(block) + recurrence
+        mixing = self._attention(block) + self._recomputed(block, differentiated=False)
         return max(self.work.tokens * self.width * widest, mixing) + 4 * self.stream
 
     def around_the_head(self) -> float:
@@ -77,9 +77,11 @@ class Activations:
         return normed * self._norm_bytes
 
     def _attention(self, block: Block) -> float:
-        """Queries, keys, values and outputs. No kernel keeps scores, and compressed attention keeps only its input."""
-        if not (layer := block.attention) or layer.compression is not None:
+        """Queries, keys, values and outputs; no kernel keeps scores. Compressed attention keeps all ranks' inputs."""
+        if not (layer := block.attention):
             return 0
+        if layer.compression is not None:
+            return self.work.tokens * self.work.cp * self.shape.hidden * self.width
         # Values are padded to the width of the keys, and the output is then cut and copied.
         copied = layer.value_width if layer.value_width < layer.key_width else 0
         # Qwen3.5's queries come with a gate, which is kept after its sigmoid, as is the gated output.
@@ -87,24 +89,31 @@ class Activations:
         queries = self.work.tokens * layer.heads * ((2 + 2 * gate) * layer.key_width + copied)
         return (queries + self.work.keys * layer.key_heads * 2 * layer.key_width) * self.width
 
-    def _whole_sequence(self, block: Block) -> float:
-        """Compressed attention runs on a whole sequence, whatever `cp` is, and one layer's tensors exist at a time."""
+    def _recomputed(self, block: Block, differentiated: bool = True) -> float:
+        """A scan and compressed attention keep only their inputs, so one layer's tensors exist at a time."""
+        if (recurrence := block.recurrence) and recurrence.state:
+            return self.work.tokens * recurrence.outputs * 4 * _SCAN_TENSORS * (1 if differentiated else 0.75)
         if not (layer := block.attention) or layer.compression is None:
             return 0
-        tokens = self.work.longest
+        tokens = self.work.longest  # It runs on a whole sequence, whatever `cp` is.
         compressed = tokens / layer.compression if layer.compression else 0
-        queries = tokens * layer.heads * layer.key_width * (8 + 4 * self.width)
-        masks = 2 * tokens * (tokens + compressed) * self.width
-        # The indexer's float32 scores exist three times: before and after their ReLU, and weighted.
-        return queries + masks + 3 * 4 * tokens * layer.index_heads * compressed
+        queries, keys = tokens * layer.heads * layer.key_width, tokens + compressed
+        # The indexer's float32 scores exist three times: before and after their ReLU, and scaled.
+        indexing = 3 * 4 * tokens * layer.index_heads * compressed
+        scores = keys * (tokens + 4 * min(tokens, _QUERIES_AT_ONCE) * layer.heads) * self.width
+        attending = (scores + queries * (4 + 2 * self.width)) * (1 if differentiated else 0.5)
+        return 3 * queries * self.width + max(indexing, attending)
 
     def _recurrence(self, layer: RecurrenceSizes) -> float:
-        """A token's bytes: the convolution's tensors, the gated norm's, and in float32 those of the chunked scan."""
-        return 3 * layer.channels * self.width + layer.outputs * (16 + 4 * _SCAN_TENSORS * bool(layer.state))
+        """A token's bytes around the scan: the convolution's tensors, and the gated norm's, most in float32."""
+        return 2 * layer.channels * self.width + layer.outputs * (12 + self.width)
 
     def _hyper_connections(self) -> float:
-        """Each of a block's two keeps the streams, and in float32 their copy before and after its norm."""
-        return 2 * self.stream * (1 + 8 / self.width) if "hc_mult" in self.shape.settings else 0
+        """Each of a block's two keeps the streams, two float32 copies of them, and each step of Sinkhorn's."""
+        if not (streams := self.shape.settings.get("hc_mult")):
+            return 0
+        steps = 2 * self.shape.settings.get("hc_sinkhorn_iters", 0) * streams * (streams + 1)
+        return 2 * (self.stream * (1 + 8 / self.width) + 4 * steps * self.work.tokens)
 
     def _feed_forward(self, block: Block) -> int:
         """The gate before and after its activation, and what it multiplies. Compiled code does the activation again."""

@@ -25,7 +25,7 @@ def embedded_token_bytes(shape: Shape, width: int) -> int:
 
 def embedded_row_bytes(shape: Shape, width: int) -> int:
     """What a running sequence holds whatever its length."""
-    states = sum(count * _state_bytes(layer, width) for layer, count in shape.recurrence.items())
+    states = sum(count * _state_bytes(layer, layer.kernel, width) for layer, count in shape.recurrence.items())
     # Compressed attention keeps its window, and two projections of the tokens that it has not compressed yet.
     return states + width * sum(
         count * ((layer.window or 0) * layer.key_width + layer.compression * _uncompressed(layer))
@@ -67,7 +67,7 @@ class VllmCache:
         for layer, count in shape.attention.items():
             if not layer.borrows:
                 kinds[(layer.latent or _expanded(layer, ranks)) * cache_width, layer.window] += count
-        state = max((_state_bytes(layer, width) // ranks for layer in shape.recurrence), default=0)
+        state = max((_state_bytes(layer, layer.kernel - 1, width) // ranks for layer in shape.recurrence), default=0)
         chunk = (shape.settings.get("chunk_size") or shape.settings.get("mamba_chunk_size")) if state else None
         # Every layer's part of a block is as large: a whole state, or as many tokens as take its place.
         unit = math.lcm(16 if on_gpu else 128, chunk or 1) * max((each for each, _ in kinds), default=0) or state or 1
@@ -127,5 +127,6 @@ def _uncompressed(layer: AttentionSizes) -> int:
     return 2 * (layer.key_width + layer.index_width) * (4 if layer.index_heads else 1)
 
 
-def _state_bytes(layer: RecurrenceSizes, width: int) -> int:
-    return 4 * layer.state + layer.channels * (layer.kernel - 1) * width
+def _state_bytes(layer: RecurrenceSizes, inputs: int, width: int) -> int:
+    """The state in float32, and the convolution's last `inputs`."""
+    return 4 * layer.state + layer.channels * inputs * width

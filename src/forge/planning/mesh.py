@@ -102,6 +102,8 @@ def _mesh_problem(mesh: ParallelDims, settings: Settings, model: str = "the mode
         return f"cp={mesh.cp} must divide {ranks}"
     if heads and mesh.cp > heads:
         return f"cp={mesh.cp} must be at most the {heads} attention heads of {model}"
+    if mesh.cp > (recurrent := settings.get("linear_num_value_heads") or settings.get("mamba_num_heads") or math.inf):
+        return f"cp={mesh.cp} must be at most the {recurrent} recurrent heads of {model}"
     return None
 
 

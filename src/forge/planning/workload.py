@@ -24,6 +24,7 @@ class Workload:
     """Sequence, before `cp` splits it."""
     accumulates: bool
     """Whether a step may have several micro-batches, so that gradients and activations are held together."""
+    cp: int = 1
 
 
 def step_tokens(config: TrainingConfig) -> int:
@@ -71,6 +72,6 @@ def fullest_passes(config: TrainingConfig, mesh: ParallelDims, groups: int | Non
     def of(tokens: int) -> Workload:
         keys, targets = tokens * (prompt + together * longest) / part, tokens * together * response / part
         own = (math.ceil(count / mesh.cp) for count in (tokens, keys, targets))
-        return Workload(next(own), next(own), next(own), min(longest, tokens), accumulates=total > tokens)
+        return Workload(next(own), next(own), next(own), min(longest, tokens), total > tokens, mesh.cp)
 
     return [of(min(total, budget)), *[of(longest)] * (longest > budget)]
