@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache
 from transformers.activations import ACT2FN
 
 from forge.models.attention import Layer, MaskRequest
@@ -86,7 +87,14 @@ class MixerCall:
         return replace(self, arguments={k: v if k == "attention_mask" else _map(each, v) for k, v in given})
 
     def on_tokens(self, places: Tensor) -> Tensor:
-        return self.mapped(lambda tensor: tensor.index_select(1, places)).run()
+        def run(own: Tensor, *state: Any) -> Tensor:
+            return self.mapped(lambda tensor: tensor.index_select(1, own)).run(*state)
+
+        if not self.mixer.compresses or len(places) <= _QUERIES_AT_ONCE:
+            return run(places)
+        # Its indexer would score every token against every entry at once. Its cache, unlike most, keeps gradients.
+        cache, starts = DynamicCache(config=self.mixer.config), range(0, len(places), _QUERIES_AT_ONCE)
+        return torch.cat([run(places[start : start + _QUERIES_AT_ONCE], cache, start) for start in starts], 1)
 
     def run(self, cache: Any = None, start: int = 0) -> Tensor:
         """Each row is a sequence, or what follows its `start` tokens in `cache`."""
@@ -95,7 +103,7 @@ class MixerCall:
         def mask(given: Any) -> Any:
             if isinstance(given, MaskRequest):
                 keys = (length, 0) if cache is None else cache.get_mask_sizes(length, mixer.index)
-                return given.build(mixer.implementation, rows, range(start, start + length), *keys)
+                return given.build(mixer.implementation, range(start, start + length), *keys).expand(rows, -1, -1, -1)
             if given is not None and given.dtype == torch.long:  # DeepSeek-V4 counts its tokens (transformers 5.27).
                 return torch.arange(start + length + 1, device=device).expand(rows, -1)
             return None  # Nothing is padded.
@@ -176,6 +184,7 @@ class _Mixer:
         unknown = kind.endswith("_attention") and kind not in _KNOWN_ATTENTION
         # Llama 4 scales a query by its place in the pass.
         self.is_alone: bool | None = True if unknown or getattr(config, "attn_temperature_tuning", False) else None
+        self.compresses = "compressed" in kind
         self.is_recurrent = bool(_convolutions(module))
         if self.is_recurrent:
             _intercept(sys.modules[type(module).__module__])
@@ -196,8 +205,13 @@ class _Mixer:
         _intercept(sys.modules[type(self.module).__module__])
         arguments.pop("forge_attention", None)
         output = mixing.each_sequence(MixerCall(self, arguments))
-        if output.requires_grad:  # A short sequence may leave weights unused, and all ranks must reduce the same ones.
-            output = output + sum(one.flatten()[:0].sum() for one in self.module.parameters() if one.requires_grad)
+        if output.requires_grad:
+            # A short sequence may leave weights unused, and all ranks must reduce the same ones. No rank has a gradient
+            # for an indexer, which only picks keys.
+            trained = (
+                one for name, one in self.module.named_parameters() if one.requires_grad and "indexer" not in name
+            )
+            output = output + sum(one.flatten()[:0].sum().to(output.dtype) for one in trained)
         return output if self.further_outputs is None else (output, *[None] * self.further_outputs)
 
     def _in_place(self, mixing: Mixing, arguments: Mapping[str, Any]) -> Any:
