@@ -5,8 +5,7 @@ model: deepseek-ai/DeepSeek-V4-Flash-Base
 chat_template: apps/sft/deepseek_v4.jinja
 
 rows_per_step: 1024
-# The scores of its indexer grow with the square of a sequence's length, and `cp` does not split them.
-max_sequence_tokens: 8192
+max_sequence_tokens: 32768
 trainer:
   # Two experts of each layer on a rank. A node's GPUs split the tokens of each micro-batch.
   parallelism: {cp: 8, ep: 128}

@@ -68,8 +68,9 @@ def test_the_embedded_engine_holds_the_planned_bytes_for_each_token_and_each_seq
     lm.calibrate(512)
     token, row = embedded_token_bytes(shape, 4), embedded_row_bytes(shape, 4)
     one, longer, two = (held_bytes(lm, *sizes) for sizes in [(1, 126), (1, 254), (2, 126)])
-    assert longer - one == pytest.approx(128 * token, rel=0.01)
-    assert two - one == (pytest.approx(row + 127 * token, rel=0.1) if shape.compresses else row + token)
+    assert longer - one == 128 * token
+    # With compressed attention the plan shares none of the prompt, which the one layer without it does share.
+    assert row + token <= two - one <= row + (127 if shape.compresses else 1) * token
 
 
 @pytest.mark.vllm

@@ -23,8 +23,8 @@ class AttentionSizes:
     """Whether the layer reads an earlier one's keys and values, as Gemma 4 E's last layers do."""
     latent: int = 0
     """The width of the one vector from which latent attention makes all of a token's keys and values."""
-    compression: int | None = None
-    """In DeepSeek-V4, how many tokens make one more key, which is seen beyond the window. 0: the layer makes none."""
+    compression: int = 0
+    """In DeepSeek-V4, how many tokens make one more key, which is seen beyond the window."""
     index_heads: int = 0
     """The heads of the indexer, which scores every compressed key and selects `selected` of them."""
     index_width: int = 0

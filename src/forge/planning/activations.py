@@ -80,7 +80,7 @@ class Activations:
         """Queries, keys, values and outputs; no kernel keeps scores. Compressed attention keeps all ranks' inputs."""
         if not (layer := block.attention):
             return 0
-        if layer.compression is not None:
+        if layer.compression:
             return self.work.tokens * self.work.cp * self.shape.hidden * self.width
         # Values are padded to the width of the keys, and the output is then cut and copied.
         copied = layer.value_width if layer.value_width < layer.key_width else 0
@@ -93,16 +93,19 @@ class Activations:
         """A scan and compressed attention keep only their inputs, so one layer's tensors exist at a time."""
         if (recurrence := block.recurrence) and recurrence.state:
             return self.work.tokens * recurrence.outputs * 4 * _SCAN_TENSORS * (1 if differentiated else 0.75)
-        if not (layer := block.attention) or layer.compression is None:
+        if not (layer := block.attention) or not layer.compression:
             return 0
-        tokens = self.work.longest  # It runs on a whole sequence, whatever `cp` is.
-        compressed = tokens / layer.compression if layer.compression else 0
-        queries, keys = tokens * layer.heads * layer.key_width, tokens + compressed
+        # It takes a whole sequence, whatever `cp` is, through its cache in pieces.
+        tokens, piece = self.work.longest, min(self.work.longest, _QUERIES_AT_ONCE)
+        compressed = tokens / layer.compression
+        keys = (layer.window or 0) + piece + compressed
         # The indexer's float32 scores exist three times: before and after their ReLU, and scaled.
-        indexing = 3 * 4 * tokens * layer.index_heads * compressed
-        scores = keys * (tokens + 4 * min(tokens, _QUERIES_AT_ONCE) * layer.heads) * self.width
-        attending = (scores + queries * (4 + 2 * self.width)) * (1 if differentiated else 0.5)
-        return 3 * queries * self.width + max(indexing, attending)
+        indexing = 3 * 4 * piece * layer.index_heads * compressed
+        attending = keys * layer.heads * (4 * piece + 2 * layer.key_width) * self.width
+        # Every piece keeps its queries, before their norm in float32, its outputs, and the mask and keys that it saw.
+        kept = layer.heads * layer.key_width * (4 + 2 * self.width)
+        kept += (keys - compressed / 2) * (1 + layer.key_width / piece) * self.width
+        return max(indexing, attending) + kept * (tokens if differentiated else piece)
 
     def _recurrence(self, layer: RecurrenceSizes) -> float:
         """A token's bytes around the scan: the convolution's tensors, and the gated norm's, most in float32."""

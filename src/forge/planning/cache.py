@@ -16,10 +16,7 @@ _RUNNING_STATES, _MOST_STATES = 2, 3
 
 def embedded_token_bytes(shape: Shape, width: int) -> int:
     """The embedded engine keeps every token in every layer of attention, but for compressed attention."""
-    numbers = sum(
-        count * (_expanded(layer, 1) if layer.compression is None else _compressed(layer))
-        for layer, count in shape.attention.items()
-    )
+    numbers = sum(count * (_compressed(layer) or _expanded(layer, 1)) for layer, count in shape.attention.items())
     return math.ceil(numbers * width)
 
 
@@ -30,7 +27,7 @@ def embedded_row_bytes(shape: Shape, width: int) -> int:
     return states + width * sum(
         count * ((layer.window or 0) * layer.key_width + layer.compression * _uncompressed(layer))
         for layer, count in shape.attention.items()
-        if layer.compression is not None
+        if layer.compression
     )
 
 
@@ -107,9 +104,9 @@ def _compressed_cache(shape: Shape, width: int) -> VllmCache:
     """A block has all layers' compressed keys of 256 tokens, or far fewer tokens of windows or uncompressed rests."""
     window = max(layer.window or 0 for layer in shape.attention)
     compressed = Counter(layer.compression for layer in shape.attention.elements() if layer.compression)
-    windows = _Layers(math.ceil(shape.layers / max(compressed.values(), default=1)), 64, window)
+    windows = _Layers(math.ceil(shape.layers / max(compressed.values())), 64, window)
     rests = (_Layers(1, min(rate, 8), max(rate, 8)) for rate in compressed)
-    block = max(256 * embedded_token_bytes(shape, width), 64 * width * max(one.key_width for one in shape.attention))
+    block = math.ceil(256 * width * sum(map(_compressed, shape.attention.elements())))
     return VllmCache(block, (_Layers(1, 256), windows, *rests))
 
 

@@ -251,8 +251,8 @@ class Shape:
 
     @property
     def compresses(self) -> bool:
-        """Whether the model has compressed attention, which runs on one whole sequence at a time."""
-        return any(layer.compression is not None for layer in self.attention)
+        """Whether the model has compressed attention, whose cache is each sequence's own."""
+        return any(layer.compression for layer in self.attention)
 
 
 def listed_shape(model: ModelSpec) -> Shape | None:
