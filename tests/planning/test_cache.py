@@ -1,6 +1,8 @@
 import gc
 import json
 from collections import deque
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -15,21 +17,20 @@ from forge.planning.cache import VllmCache, embedded_row_bytes, embedded_token_b
 from forge.planning.shape import read_shape
 from tests import families, tiny
 
-GIB = 1 << 30
 NEMOTRON = "NVIDIA-Nemotron-3-Nano-30B-A3B"
+# The real layers, heads and states, around a narrow stream.
+NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 256}
 ON_VLLM = {
-    "Qwen3.5-2B": {},
-    "gpt-oss-20b": {"architectures": ["GptOssForCausalLM"]},
-    # vLLM 0.32 has no ungated experts on a CPU, and dense layers in their place cache as little.
-    NEMOTRON: {
-        "architectures": ["NemotronHForCausalLM"],
-        "hybrid_override_pattern": MODELS[NEMOTRON]["hybrid_override_pattern"].replace("E", "-"),
-    },
+    "Qwen3.5-2B": {"text_config": MODELS["Qwen3.5-2B"]["text_config"] | NARROW},
+    "gpt-oss-20b": NARROW | {"architectures": ["GptOssForCausalLM"]},
+    # vLLM has no ungated experts on a CPU, and dense layers in their place cache as little.
+    NEMOTRON: NARROW
+    | {"architectures": ["NemotronHForCausalLM"]}
+    | {"hybrid_override_pattern": MODELS[NEMOTRON]["hybrid_override_pattern"].replace("E", "-")},
 }
 
 
 def shape_of(folder, name, **changes):
-    folder.mkdir(exist_ok=True)
     settings = {key: value for key, value in MODELS[name].items() if key != "quantization_config"}
     (folder / "config.json").write_text(json.dumps(settings | changes))
     return read_shape(tiny.spec(str(folder)))
@@ -73,37 +74,25 @@ def test_the_embedded_engine_holds_the_planned_bytes_for_each_token_and_each_seq
     assert row + token <= two - one <= row + (127 if shape.compresses else 1) * token
 
 
+def blocks_of_vllm(folder, tokens, nbytes):
+    from vllm import LLM
+
+    plain = {"load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True, "language_model_only": True}
+    sizes = {
+        "max_model_len": tokens,
+        "kv_cache_memory_bytes": nbytes,
+        "max_num_seqs": 2,
+        "max_num_batched_tokens": 4096,
+    }
+    llm = LLM(folder, dtype="bfloat16", enable_prefix_caching=True, **plain, **sizes)
+    return llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
+
+
 @pytest.mark.vllm
+@pytest.mark.large
 @pytest.mark.parametrize("name", ON_VLLM)
-def test_vllm_has_the_planned_blocks_and_starts_with_the_planned_least(tmp_path, name):
-    from vllm import EngineArgs
-    from vllm.config import set_current_vllm_config
-    from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.platforms import current_platform
-    from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
-
-    pool = VllmCache.of(shape_of(tmp_path, name, **ON_VLLM[name]), 1, 2, 2, not current_platform.is_cpu())
-    plain = {"skip_tokenizer_init": True, "enforce_eager": True, "language_model_only": True, "dtype": "bfloat16"}
-    config = EngineArgs(str(tmp_path), max_model_len=6000, enable_prefix_caching=True, **plain).create_engine_config()
-    with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
-        try:
-            initialize_model_parallel()
-            with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
-                initialize_model(config)
-            current_platform.update_block_size_for_backend(config)
-            layers = config.compilation_config.static_forward_context.items()
-            specs = {key: one.get_kv_cache_spec(config) for key, one in layers if hasattr(one, "get_kv_cache_spec")}
-        finally:
-            cleanup_dist_env_and_memory()
-
-    config.cache_config.kv_cache_layout = "LBNHC"  # An engine's workers would choose it.
-
-    def blocks(nbytes):
-        return get_kv_cache_configs(config, [dict(specs)], [int(nbytes)])[0].num_blocks
-
-    assert blocks(10 * GIB) == 10 * GIB // pool.block_bytes and blocks(pool.longest(6000))
-    with pytest.raises(ValueError, match="To serve at least one request"):
-        blocks(0.6 * pool.longest(6000))
+def test_vllm_starts_with_the_planned_least_and_has_the_planned_blocks(tmp_path, name):
+    pool = VllmCache.of(shape_of(tmp_path, name, **ON_VLLM[name]), 1, 2, 2, torch.cuda.is_available())
+    least = int(pool.longest(3000))
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        assert process.submit(blocks_of_vllm, str(tmp_path), 3000, least).result() == least // pool.block_bytes

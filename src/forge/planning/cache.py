@@ -47,7 +47,7 @@ class _Layers:
 
 @dataclass(frozen=True)
 class VllmCache:
-    """One rank's pool of equal blocks, as vLLM 0.26 and 0.32 lay it out. A block serves one group of layers."""
+    """One rank's pool of equal blocks, as vLLM 0.26 to 0.36 lay it out. A block serves one group of layers."""
 
     block_bytes: int
     attention: tuple[_Layers, ...]

@@ -109,7 +109,7 @@ def policy_memory(
     needed = max(needs.longest, needs.to_start)
     parts = {"weights": others["weights"], "KV cache": max(cache_bytes, needed)} | others
     lacking = max(0, needed - cache_bytes)
-    return Memory(parts, others["weights"], lacking=lacking, cached_sequences=int(cache_bytes // needs.longest))
+    return Memory(parts, others["weights"], lacking=lacking, cached_sequences=int(cache_bytes // (needs.longest or 1)))
 
 
 def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: EngineSpec) -> dict[str, float]:
