@@ -103,8 +103,8 @@ class Activations:
         indexing = 3 * 4 * piece * layer.index_heads * compressed
         attending = keys * layer.heads * (4 * piece + 2 * layer.key_width) * self.width
         # Every piece keeps its queries, before their norm in float32, its outputs, and the mask and keys that it saw.
-        kept = layer.heads * layer.key_width * (4 + 2 * self.width)
-        kept += (keys - compressed / 2) * (1 + layer.key_width / piece) * self.width
+        seen = (keys - compressed / 2) * (1 + layer.key_width / piece) * self.width
+        kept = layer.heads * layer.key_width * (4 + 2 * self.width) + seen
         return max(indexing, attending) + kept * (tokens if differentiated else piece)
 
     def _recurrence(self, layer: RecurrenceSizes) -> float:

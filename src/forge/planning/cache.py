@@ -39,7 +39,7 @@ class _Layers:
     block_tokens: int
     window: int | None = None
 
-    def blocks(self, tokens: float, at_once: int) -> float:
+    def blocks(self, tokens: float, at_once: int) -> int:
         """A window's blocks are freed only after a pass, which takes tokens `at_once`."""
         held = min(tokens, self.window + at_once + self.block_tokens) if self.window else tokens
         return self.groups * math.ceil(held / self.block_tokens)
