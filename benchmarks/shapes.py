@@ -50,6 +50,15 @@ _FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELS: dict[str, dict[str, Any]] = {
     "SmolLM2-135M": _smol(576, 1536, 30, 9, 3),
     "SmolLM2-360M": _smol(960, 2560, 32, 15, 5),
+    "SmolVLM-256M": {
+        "model_type": "idefics3",
+        "image_token_id": 49190,
+        "pad_token_id": 2,
+        "scale_factor": 4,
+        "tie_word_embeddings": False,
+        "text_config": _smol(576, 1536, 30, 9, 3) | {"vocab_size": 49280, "tie_word_embeddings": False},
+        "vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
+    },
     "Qwen3-0.6B": _qwen3(1024, 3072, 28, 16, 8, tie_word_embeddings=True),
     "Qwen3-1.7B": _qwen3(2048, 6144, 28, 16, 8, tie_word_embeddings=True),
     "Qwen3-8B": _qwen3(4096, 12288, 36, 32, 8),

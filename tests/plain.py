@@ -1,13 +1,15 @@
 """The independent reference: plain transformers in one process, with nothing of Forge's."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER).eval()
+    is_causal = type(AutoConfig.from_pretrained(folder, trust_remote_code=False)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    return kind.from_pretrained(folder, dtype=torch.float32, **EAGER).eval()
 
 
 def distributions(model, prompt_ids, token_ids, temperature=1.0):

@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[1]
 RECIPES = sorted(f"{path.parent.name}/{path.stem}" for path in ROOT.glob("apps/*/*.yaml"))
 # The models that are trained tiny in their publishers' layouts.
 FAMILIES = {
+    "SmolVLM-256M": "smolvlm",
     "Qwen3.5-2B": "qwen3_5",
     "Qwen3.5-35B-A3B": "qwen3_5_moe",
     "gpt-oss-20b": "gpt_oss",

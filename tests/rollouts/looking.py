@@ -30,5 +30,10 @@ class Screen:
         return Step([{"role": "user", "content": "w9 <image>", "images": [plain("blue")]}])
 
 
+def zoom():
+    """Look closer."""
+    return [plain("red"), "w9"]
+
+
 def by_width(response, images=()):
     return len(response) % 2 + sum(image.open().width for image in images)

@@ -4,8 +4,11 @@ import asyncio
 
 import pytest
 
+from forge.data.messages import with_own_images
 from forge.data.rows import Row
 from forge.data.tokenizer import encode_prompt, load_run_tokenizer
+from forge.environments import ToolCall
+from forge.environments.handlers import EnvironmentCode
 from forge.errors import InputError
 from forge.images import images_of
 from forge.rl.types import Completion, Episode, Prompt, Slot
@@ -54,6 +57,13 @@ def test_a_rollouts_ids_keep_their_images_unless_they_could_be_anothers(spec):
             await sampler([*first.prompt_ids, 9])
 
     asyncio.run(rollout())
+
+
+def test_a_tool_returns_an_image():
+    code = EnvironmentCode(tiny.config(f"environment.tools=['{looking.__file__}:zoom']").environment)
+    result = asyncio.run(code.call_tool(ToolCall("zoom", {})))
+    (message,) = with_own_images([{"role": "tool", "content": result.say}])
+    assert (message["content"], message["images"][0].open().getpixel((0, 0))) == ("<image>w9", (255, 0, 0))
 
 
 @pytest.mark.actors

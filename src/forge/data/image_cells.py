@@ -40,7 +40,7 @@ def listed(cell: Any) -> list[Any]:
 def unwrapped(stored: Any) -> Any:
     """What a part of a message or a struct holds. None for a placeholder, whose image is in a column."""
     if not isinstance(stored, dict):
-        return None if isinstance(stored, str) and not stored else stored
+        return stored.strip() or None if isinstance(stored, str) else stored
     given = {key: value for key, value in stored.items() if value is not None and value != ""}
     if unread := [key for key in given if key not in (*_HOLDERS, *_NOTES)]:
         raise InputError(f"has an image with the field {unread[0]}, which Forge cannot honour")
@@ -111,6 +111,7 @@ def _holds_images(cell: Any, source: str) -> bool:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = decoded(cell)
     if isinstance(cell, str):
+        cell = cell.strip()
         return bool(_NAMES_AN_IMAGE.search(cell) or _BASE64.match(cell) or os.path.isfile(_path(cell, source) or ""))
     if isinstance(cell, dict):
         return "bytes" in cell or any(_holds_images(cell.get(key), source) for key in _HOLDERS)

@@ -10,7 +10,7 @@ from forge.cluster.hosts import Host, usable_gpus
 from forge.cluster.launchers import MeshRequest, load_launcher
 from forge.cluster.launchers.slurm_commands import batch_script
 from forge.config.keys import AUTO
-from forge.config.model import ModelSpec, find_model, find_tokenizer
+from forge.config.model import ModelSpec, find_model, find_tokenizer, has_vision_tower
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
 from forge.config.weight_files import unsupported_quantization
@@ -24,7 +24,7 @@ from forge.planning.placement import Assignment, mesh_sizes
 from forge.planning.shape import Shape, read_shape
 from forge.planning.tuning import Tuner
 from forge.rewards.reward_model import find_reward_models
-from forge.rl.datasets import Prompts
+from forge.rl.datasets import Conversations, Preferences, Prompts
 from forge.run import resume
 from forge.run.capacity import assign_on, find_remedies
 from forge.run.lengths import SettledLengths, settle_lengths
@@ -44,7 +44,7 @@ def plan_report(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
     folder = find_model(config.model, with_weights=False)
-    shape = read_shape(ModelSpec(folder, folder, trust_remote_code=config.trust_remote_code))
+    shape = read_shape(_with_vision(config, ModelSpec(folder, folder, trust_remote_code=config.trust_remote_code)))
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
@@ -76,6 +76,15 @@ def plan_report(
     return found, "\n".join([*planned.problems(), remedies(advice)]) if planned.excess else None
 
 
+def _with_vision(config: TrainingConfig, spec: ModelSpec) -> ModelSpec:
+    """As a run decides, if the data and the tokenizer are there."""
+    with suppress(InputError):
+        tokenizer = find_tokenizer(config.tokenizer or config.model) if has_vision_tower(spec.folder) else spec.folder
+        dataset = Prompts if config.online else Preferences if config.frozen_models() else Conversations
+        return settle_vision(config, dataset, replace(spec, tokenizer_folder=tokenizer))[0]
+    return spec
+
+
 def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConfig]:
     """As a run does, if the data is needed for that, and it and the tokenizer are there."""
     config, reasons = resume.with_started_values(config)
@@ -84,8 +93,7 @@ def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConf
         with suppress(InputError):
             for source in config.data_sources():
                 next(read_records(source), None)
-            folders = find_model(config.model, with_weights=False), find_tokenizer(config.tokenizer or config.model)
-            spec = settle_vision(config, Prompts, ModelSpec(*folders, trust_remote_code=config.trust_remote_code))[0]
+            spec = replace(shape.model, tokenizer_folder=find_tokenizer(config.tokenizer or config.model))
     lengths = settle_lengths(config, shape.settings, spec)
     return replace(lengths, reasons=reasons | lengths.reasons)
 
