@@ -3,7 +3,7 @@ model: HuggingFaceTB/SmolVLM-256M-Instruct
 # One tile of 64 tokens. By default its processor scales every picture up, and cuts it into 17.
 image_processor_kwargs: {do_image_splitting: false, size: {longest_edge: 512}}
 dataset: {path: "task:circles"}
-eval: {path: "task:circles", every: 25, max_prompts: 256}
+eval: {path: "task:circles", every: 50, max_prompts: 256}
 rewards: [count]
 
 steps: 100
