@@ -171,7 +171,7 @@ def test_unusable_rows_are_counted_in_one_notice_and_the_limit_counts_the_rest(t
         ({"prompt": "w7", "context": "w21", **TEXTS}, "context would not reach the model"),
         ({"messages": WHOLE["chosen"], **TEXTS}, "messages ends with the assistant's turn"),
         (WHOLE | {"rejected": "w10"}, "one of chosen and rejected is text"),
-        (WHOLE | {"images": ["a.png"]}, "images holds media"),
+        (WHOLE | {"images": ["a.png"]}, "a.png' is missing"),
     ],
 )
 def test_a_row_that_cannot_be_honoured_is_refused_without_a_tokenizer(tmp_path, record, message):

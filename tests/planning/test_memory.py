@@ -7,12 +7,13 @@ from benchmarks import plan_memory
 from benchmarks.fake_gpu import counting, fake_world
 from forge.config.model import ModelSpec
 from forge.models import causal_lm
-from forge.planning import memory
+from forge.planning import activations
 from forge.planning.memory import Compute, checkpoint_bytes, reference_memory, trainer_memory
 from forge.planning.shape import read_shape
 from forge.rl import PolicyObjective
 from forge.training.reference import Reference
 from forge.training.trainer import Trainer
+from tests import families
 from tests.ranks import on_ranks
 
 SIZES = "max_req_tokens=16 max_res_tokens=48 group_size=5 trainer.max_tokens_per_microbatch=256"
@@ -22,7 +23,7 @@ RECOMPUTE, LORA = "trainer.activation_checkpointing=true", "trainer.lora.rank=4"
 def measure(world, folder, dtype, overrides, role="trainer"):
     """The plan's peak over that of the real tensors, and the same of a checkpoint's bytes."""
     config = plan_memory.config_of([*SIZES.split(), *overrides.split(), f"actors.trainer.procs={world.size}"])
-    spec, shape = ModelSpec(folder, folder, dtype, config.batch_shape().longest, random_seed=0), read_shape(folder)
+    shape = read_shape(spec := ModelSpec(folder, folder, dtype, config.batch_shape().longest, random_seed=0))
     batch, objective = plan_memory.full_batch(config, 1, shape.vocabulary), PolicyObjective(config)
     with counting() as live:
         made = Trainer(config, spec, world, objective) if role == "trainer" else Reference(config, spec, world)
@@ -47,6 +48,23 @@ def measure(world, folder, dtype, overrides, role="trainer"):
 def test_the_plan_is_within_15_percent_of_a_real_steps_live_tensors(architecture, dtype, overrides, model_folder):
     ((ratio, checkpoint_error),) = on_ranks(1, measure, model_folder(architecture), dtype, overrides)
     assert ratio == pytest.approx(1, abs=0.15) and checkpoint_error == 0
+
+
+@pytest.mark.large
+@pytest.mark.actors
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("nemotron3_nano", {"mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 1}),
+        ("deepseek_v4", {"head_dim": 128, "index_n_heads": 64}),
+    ],
+)
+def test_the_plan_is_within_15_percent_where_mixers_take_most_of_the_memory(name, settings, tmp_path):
+    folder = families.FAMILIES[name](tmp_path, families.word_tokenizer(), **settings)
+    one_sequence = "prompts_per_step=1 group_size=1 max_res_tokens=496 trainer.max_tokens_per_microbatch=512"
+    ((ratio, _),) = on_ranks(1, measure, folder, "bfloat16", one_sequence)
+    assert ratio == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.actors
@@ -87,7 +105,7 @@ def master_weights(_, folder, layouts):
             model = Trainer(config, spec, world, PolicyObjective(config)).lm.model
             held = sum(4 * parameter.to_local().numel() for parameter in model.parameters())
         results.append(
-            (trainer_memory(config, read_shape(folder), Compute("bfloat16", True)).parts["master weights"], held)
+            (trainer_memory(config, read_shape(spec), Compute("bfloat16", True)).parts["master weights"], held)
         )
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return results
@@ -114,4 +132,4 @@ def on_a_gpu(_, name):
 
 
 def test_the_plan_has_the_trainers_chunk_of_logits():
-    assert memory.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS
+    assert activations.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS

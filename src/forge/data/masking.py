@@ -21,9 +21,11 @@ import numpy as np
 from forge.data.conversations import Conversation
 from forge.data.lengths import HOPELESS_BYTES_A_TOKEN
 from forge.data.messages import Message
+from forge.data.processor import Expansion
 from forge.data.templating import Chat, check_plain, template_of, unlisted
 from forge.data.tokenizer import needs_special_tokens
 from forge.errors import InputError
+from forge.images import PlacedImage, images_of
 
 _NOT_TEXT = {"tool_calls", "reasoning_content"}
 
@@ -34,6 +36,7 @@ class Example:
 
     token_ids: np.ndarray
     loss_mask: np.ndarray
+    images: tuple[PlacedImage, ...] = ()
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -41,9 +44,15 @@ class Example:
 
 @dataclass(frozen=True)
 class _Text:
-    text: str
+    written: str
+    """As the template writes it."""
+    expansion: Expansion
     answers: tuple[tuple[int, int], ...]
     """Where each starts and stops."""
+
+    @property
+    def text(self) -> str:
+        return self.expansion.text
 
 
 def _shared(first: list[int], second: list[int]) -> int:
@@ -82,10 +91,11 @@ class Masker:
             return [example for part in parts for example in self._tokenised([part])]
         mark = self._by_offsets if self._tokenizer.is_fast else self._by_prefixes
         examples = []
-        for ids, mask in mark(parts, special[0]):
+        for part, (ids, mask) in zip(parts, mark(parts, special[0]), strict=True):
             mask[0] = False  # Nothing predicts it.
             length = np.flatnonzero(mask)[-1] + 1
-            examples.append(Example(np.array(ids[:length], np.int32), mask[:length]))
+            images = images_of(part.expansion.with_images(ids))
+            examples.append(Example(np.array(ids[:length], np.int32), mask[:length], images))
         return examples
 
     def _by_offsets(self, parts: list[_Text], special: bool) -> Iterator[tuple[list[int], np.ndarray]]:
@@ -116,8 +126,9 @@ class Masker:
         parts: list[_Text] = []
         for index in conversation.answers:
             prompt, text = self._turn(chat.up_to(index + 1), conversation.started.get(index))
-            earlier = parts.pop().answers if parts and prompt.startswith(parts[-1].text) else ()
-            parts.append(_Text(text, (*earlier, (len(prompt), len(text)))))
+            earlier = parts.pop().answers if parts and prompt.startswith(parts[-1].written) else ()
+            start, whole = (Expansion.of(self._tokenizer, one, chat.messages, chat.source) for one in (prompt, text))
+            parts.append(_Text(text, whole, (*earlier, (len(start.text), len(whole.text)))))
         return parts
 
     def _turn(self, chat: Chat, started: Message | None) -> tuple[str, str]:
@@ -170,7 +181,7 @@ class Masker:
         check_plain(chat.up_to(-1) if is_text else chat)
         prompt = chat.messages[0]["content"]
         text = prompt + answer["content"] + self._tokenizer.eos_token
-        return [_Text(text, ((len(prompt), len(text)),))]
+        return [_Text(text, Expansion(text), ((len(prompt), len(text)),))]
 
     def _as_chat(self, conversation: Conversation) -> Chat:
         messages = self._template.without_ends(conversation.messages)

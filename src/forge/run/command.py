@@ -68,7 +68,9 @@ def launch(
         files = {getattr(sys.modules.get(getattr(part, "__module__", "")), "__file__", None) for part in parts}
         frozen = [plan.frozen_model(role).folder for role in config.frozen_models()]
         programs = [Path(file).resolve() for file in files if file]
-        folder = RunFolder(plan.asked, programs, frozen, plan.model, [one.folder for one in plan.reward_models])
+        folder = RunFolder(
+            plan.asked, programs, frozen, plan.model, [one.folder for one in plan.reward_models], plan.image_digests
+        )
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
@@ -113,7 +115,7 @@ async def _supervise(plan: Plan, folder: RunFolder, out: TextIO, err: TextIO) ->
         traceback.print_exc()
         state, (status, message) = "failed", _explain(error, folder)
         placed = supervisor.plan if supervisor else plan
-        message += explain_out_of_memory(message, placed.config, plan.model.folder, placed.assignment)
+        message += explain_out_of_memory(message, placed.config, plan.model, placed.assignment)
 
     # A closed terminal must not cost the status file, nor a full disk the message or the exit status.
     with suppress(OSError):

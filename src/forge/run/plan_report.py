@@ -10,7 +10,7 @@ from forge.cluster.hosts import Host, usable_gpus
 from forge.cluster.launchers import MeshRequest, load_launcher
 from forge.cluster.launchers.slurm_commands import batch_script
 from forge.config.keys import AUTO
-from forge.config.model import find_model, find_tokenizer
+from forge.config.model import ModelSpec, find_model, find_tokenizer, has_vision_tower
 from forge.config.paths import expanded
 from forge.config.schema import SameConfig, TrainingConfig
 from forge.config.weight_files import unsupported_quantization
@@ -24,9 +24,11 @@ from forge.planning.placement import Assignment, mesh_sizes
 from forge.planning.shape import Shape, read_shape
 from forge.planning.tuning import Tuner
 from forge.rewards.reward_model import find_reward_models
+from forge.rl.datasets import Conversations, Preferences, Prompts
 from forge.run import resume
 from forge.run.capacity import assign_on, find_remedies
 from forge.run.lengths import SettledLengths, settle_lengths
+from forge.run.vision import settle_vision
 
 _DEFAULT_GPU = "h100-80gb"
 
@@ -41,7 +43,8 @@ def plan_report(
         raise InputError(
             f"provisioner.launcher={config.provisioner.launcher}, but no role asks for hosts; set actors.trainer.hosts"
         )
-    shape = read_shape(find_model(config.model, with_weights=False), config.trust_remote_code)
+    folder = find_model(config.model, with_weights=False)
+    shape = read_shape(_with_vision(config, ModelSpec(folder, folder, trust_remote_code=config.trust_remote_code)))
     config = (lengths := _settle_lengths(config, shape)).config
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
@@ -52,12 +55,12 @@ def plan_report(
     sync = planned.sync and (
         replace(planned.sync, rate=link_rate * 1e9, link="as given") if link_rate else planned.sync
     )
-    lora = config.trainer.lora
     found = {
         "model": config.model,
         "parameters": shape.parameters.total,
         "expert_parameters": shape.parameters.experts,
-        "trained_parameters": (shape.adapters(lora) if lora.rank else shape.parameters).total,
+        "active_parameters": shape.active,
+        "trained_parameters": shape.trained(config.trainer.lora).total,
         "gpu": hardware.gpu and {"name": hardware.gpu.name, "bytes": hardware.gpu.memory},
         "chosen": lengths.reasons | assignment.reasons,
         "roles": {name: _role(name, config, assignment, planned) for name in assignment.roles},
@@ -73,16 +76,25 @@ def plan_report(
     return found, "\n".join([*planned.problems(), remedies(advice)]) if planned.excess else None
 
 
+def _with_vision(config: TrainingConfig, spec: ModelSpec) -> ModelSpec:
+    """As a run decides, if the data and the tokenizer are there."""
+    with suppress(InputError):
+        tokenizer = find_tokenizer(config.tokenizer or config.model) if has_vision_tower(spec.folder) else spec.folder
+        dataset = Prompts if config.online else Preferences if config.frozen_models() else Conversations
+        return settle_vision(config, dataset, replace(spec, tokenizer_folder=tokenizer))[0]
+    return spec
+
+
 def _settle_lengths(config: SameConfig, shape: Shape) -> SettledLengths[SameConfig]:
     """As a run does, if the data is needed for that, and it and the tokenizer are there."""
     config, reasons = resume.with_started_values(config)
-    tokenizer = None
+    spec = None
     if config.online and AUTO in (config.online.max_req_tokens, config.online.max_res_tokens):
         with suppress(InputError):
             for source in config.data_sources():
                 next(read_records(source), None)
-            tokenizer = find_tokenizer(config.tokenizer or config.model)
-    lengths = settle_lengths(config, shape.settings, tokenizer)
+            spec = replace(shape.model, tokenizer_folder=find_tokenizer(config.tokenizer or config.model))
+    lengths = settle_lengths(config, shape.settings, spec)
     return replace(lengths, reasons=reasons | lengths.reasons)
 
 
@@ -138,9 +150,8 @@ def _notes(config: TrainingConfig, shape: Shape, assignment: Assignment, hardwar
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
             unsupported_quantization(shape.settings)
         ),
-        f"The activations and cache of a {shape.settings.get('model_type')} are taken to be like a Llama's.": (
-            not shape.listed
-        ),
+        f"The estimate for a {shape.settings.get('model_type')} has not been checked on a GPU.": not shape.listed,
+        "The vision tower's activations, which depend on the images, are not counted.": shape.model.vision != "unused",
         f"{' and '.join(left_behind)} would run on a CPU; give it hosts, or another role's mesh_name.": (
             left_behind and assignment.roles["trainer"].on_gpus
         ),
