@@ -24,7 +24,7 @@ _SAVING = 0.2
 
 
 def assign_on(config: TrainingConfig, hardware: Hardware, shape: Shape | None = None) -> Assignment:
-    return place(config, *hardware.hosts(config, mesh_sizes(config)), shape and shape.settings)
+    return place(config, *hardware.hosts(config, mesh_sizes(config)), shape.settings if shape else None)
 
 
 def find_remedies(
