@@ -41,14 +41,15 @@ SETTINGS = {
 def main(environment: Path) -> None:
     key = hashlib.sha256(repr((Path(__file__).read_text(), PINS, sysconfig.get_config_var("SOABI"))).encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forge")
-    packages = cache / f"vllm-{VLLM}-{key.hexdigest()[:12]}"
+    # Under another name, a run would take these packages for the user's own code and read them all.
+    packages = cache / f"vllm-{VLLM}-{key.hexdigest()[:12]}" / "site-packages"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "vllm.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not packages.exists():
             print(f"Building vLLM {VLLM} for the CPU in {packages}, which takes some minutes", flush=True)
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                build(Path(scratch)).rename(packages)
+                build(Path(scratch)).parent.rename(packages.parent)
     venv.create(environment, clear=True, symlinks=True)
     lines = [f"import site; site.addsitedir({folder!r})" for folder in (str(packages), site.getsitepackages()[0])]
     lines += [f"import os; os.environ.setdefault({name!r}, {value!r})" for name, value in SETTINGS.items()]
