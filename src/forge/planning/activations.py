@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from forge.config.schema import LoraConfig
-from forge.models.layer_sizes import RecurrenceSizes
+from forge.models.layer_sizes import AttentionSizes, RecurrenceSizes
 from forge.planning.shape import Block, Shape
 from forge.planning.workload import Workload
 
@@ -11,7 +11,7 @@ from forge.planning.workload import Workload
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 # How many float32 tensors as wide as its output a scan makes while it is differentiated. With `fla` it makes fewer.
 _SCAN_TENSORS = 20
-_QUERIES_AT_ONCE = 256
+_QUERIES_AT_ONCE, _TILE_SCORES = 256, 1 << 27
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,29 @@ class Activations:
         # Qwen3.5's queries come with a gate, which is kept after its sigmoid, as is the gated output.
         gate = block.linears.get("self_attn.q_proj", (0,))[0] == 2 * layer.heads * layer.key_width
         queries = self.work.tokens * layer.heads * ((2 + 2 * gate) * layer.key_width + copied)
-        return (queries + self.work.keys * layer.key_heads * 2 * layer.key_width) * self.width
+        keys = self.work.keys if self._is_flash(layer) else self.work.tokens
+        return (queries + keys * layer.key_heads * 2 * layer.key_width) * self.width
+
+    def _is_flash(self, layer: AttentionSizes) -> bool:
+        is_capped = self.shape.settings.get("attn_logit_softcapping")
+        return self.on_gpu and self.width == 2 and not is_capped and layer.key_width <= 256
+
+    def _tile(self, layer: AttentionSizes) -> float:
+        """Without the flash kernel a few queries attend at a time, in float32. A CPU's own kernel makes no scores."""
+        queries = min(self.work.longest, _QUERIES_AT_ONCE)
+        keys = min(self.work.longest, queries + (layer.window or self.work.longest))
+        scores = 3 * min(queries * keys * layer.heads, _TILE_SCORES) if self.on_gpu else 0
+        copies = 2 * layer.key_width * (4 * queries * layer.heads + (4 + self.width) * keys * layer.key_heads)
+        return copies + 4 * (queries * keys + scores)
 
     def _recomputed(self, block: Block, differentiated: bool = True) -> float:
-        """A scan and compressed attention keep only their inputs, so one layer's tensors exist at a time."""
+        """What a scan or attention makes and does not keep, so that one layer's exists at a time."""
         if (recurrence := block.recurrence) and recurrence.state:
             return self.work.tokens * recurrence.outputs * 4 * _SCAN_TENSORS * (1 if differentiated else 0.75)
-        if not (layer := block.attention) or not layer.compression:
+        if not (layer := block.attention):
             return 0
+        if not layer.compression:
+            return 0 if self._is_flash(layer) else self._tile(layer)
         # It takes a whole sequence, whatever `cp` is, through its cache in pieces.
         tokens, piece = self.work.longest, min(self.work.longest, _QUERIES_AT_ONCE)
         compressed = tokens / layer.compression
