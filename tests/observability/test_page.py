@@ -7,10 +7,12 @@ import pytest
 
 from forge.config.schema import Config, MixtureConfig
 from forge.data.rows import Row
+from forge.images import Image
 from forge.observability.report import write_report
 from forge.rl import Completion, Episode, Group, Prompt, Slot
 from forge.run.folder import RunFolder
 from tests.observability.runs import LAUNCHED, REWARD, episode, step_spans, write_lines, write_run
+from tests.pictures import encoded, noise
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
@@ -34,7 +36,7 @@ def show(browser, tmp_path):
     page, problems, file = browser.new_page(viewport={"width": 1280, "height": 800}), [], tmp_path / "page.html"
     page.on("pageerror", problems.append)
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
+    page.on("request", lambda request: request.url.startswith((file.as_uri(), "data:")) or problems.append(request.url))
 
     def open_report(*folders):
         write_report(folders, file)
@@ -95,6 +97,19 @@ def test_the_policy_stops_any_script_or_image_but_the_pages_own(show, tmp_path):
     refusals = " ".join(problem for problem in show.problems if "Content Security Policy" in problem)
     assert all(word in refusals for word in ("inline script", "inline event handler", "image"))
     show.problems.clear()
+
+
+def test_a_groups_image_is_shown_once_and_a_later_one_with_its_episode(show, tmp_path):
+    first, later = (Image.of(encoded(noise(seed, size))) for seed, size in ((0, (400, 200)), (1, (30, 60))))
+    (write_run(tmp_path, 1) / "thumbnails").mkdir()
+    for image in (first, later):
+        (tmp_path / "thumbnails" / f"{image.digest}.jpg").write_bytes(image.thumbnail())
+    seen = ([first.described()], [first.described(), later.described(), {"digest": "../x", "path": MARKUP}])
+    write_lines(tmp_path / "rollouts/step_000001.jsonl", [episode(images=own) for own in seen])
+    page = show(tmp_path)
+    expect(page.locator(".episode img")).to_have_js_property("naturalWidth", 30)
+    expect(page.locator(".group > .images img")).to_have_js_property("naturalWidth", 192)
+    assert MARKUP in page.inner_text(".episode .images")
 
 
 def test_runs_overlay_and_each_has_its_own_details(show, tmp_path):

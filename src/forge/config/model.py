@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,6 +59,7 @@ class ModelSpec:
     left out of every role."""
     trust_remote_code: bool = False
     """Whether the Python files of the model's and the tokenizer's folders may run."""
+    image_processor_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def is_merged(self) -> bool:
@@ -226,6 +227,10 @@ def read_model_config(folder: str) -> dict[str, Any]:
     if None not in ends and ends[0] != ends[1]:  # Gemma names the end of a turn only at the top.
         settings["eos_token_id"] = sorted({one for ids in ends for one in (ids if isinstance(ids, list) else [ids])})
     return settings
+
+
+def has_vision_tower(folder: str) -> bool:
+    return bool(read_model_config(folder).get("vision_config"))
 
 
 def read_json(path: Path) -> dict[str, Any]:

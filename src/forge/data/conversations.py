@@ -7,6 +7,7 @@ from typing import Any
 
 from forge.config.schema import DatasetConfig
 from forge.data.columns import after_prompt, as_messages, check_whole, is_empty, read_cell, read_input
+from forge.data.image_cells import images_in
 from forge.data.messages import REASONING_FIELDS, Message, Messages, is_unfinished, says_something
 from forge.data.records import (
     ALPACA_PROMPT,
@@ -122,6 +123,8 @@ def _completion(columns: Record, key: Key, prompt: str | Messages, source: str) 
         return [{"role": "assistant", "content": "" if plain(cell) is None else str(cell)}]
     if isinstance(content := read_cell(columns, key, source, "assistant"), str):
         return [{"role": "assistant", "content": content}]
+    if None in images_in(content):
+        raise about(key, source, "has a placeholder for an image, and only the prompt's are filled")
     if (turns := after_prompt(content, prompt)) is None:
         raise about(
             key,
