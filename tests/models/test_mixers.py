@@ -128,9 +128,13 @@ def test_groups_are_decoded_together_as_they_come_and_go_and_are_preempted(tmp_p
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", HYBRIDS[:-1])
-def test_packed_scores_hold_in_bfloat16_on_a_gpu(tmp_path, name):
+def test_in_bfloat16_on_a_gpu_packing_rounds_little_more_than_transformers_does(tmp_path, name):
     lm, reference = models(name, tmp_path, "cuda", torch.bfloat16)
-    assert lm.packs and errors(lm, reference, [*GROUPS, tiny.group(150, [200, 9], 5)]).mean() < 0.05
+    groups = [*GROUPS, tiny.group(150, [200, 9], 5)]
+    rounded = type(reference).from_pretrained(reference.name_or_path, dtype=torch.bfloat16, attn_implementation="eager")
+    samples = [sample for group in groups for sample in group.samples]
+    own = torch.cat([plain.sample_logprobs(rounded, one) - plain.sample_logprobs(reference, one) for one in samples])
+    assert lm.packs and errors(lm, reference, groups).mean() < 1.5 * own.abs().mean()
 
 
 @pytest.mark.gpu
