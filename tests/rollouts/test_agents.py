@@ -69,7 +69,7 @@ def gradient_over_calls(model, calls):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.large])])
 def test_gradients_equal_a_plain_reference_over_the_calls_as_they_were_made(tmp_path, engine):
     folder, log = save_caller(tmp_path), tmp_path / "log.jsonl"
     prompt = Prompt(Slot(1, 0), Row("w9 w8", None, {"log": str(log)}, ""), (1, 5, 9, 8, 3, 6))

@@ -21,6 +21,7 @@ _RESERVED = {
     "skip_tokenizer_init": "Forge passes token ids",
     "trust_remote_code": "set trust_remote_code",
     "hf_config_path": "set model",
+    "mm_device_do_normalize": "vLLM is given the trainer's pixels",
     "load_format": "the weights come from the trainer",
     "worker_extension_cls": "Forge's extension loads the weights",
     "enable_lora": "set trainer.lora",

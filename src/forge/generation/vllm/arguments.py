@@ -54,6 +54,8 @@ def engine_arguments(
         nested = "text_config" in read_model_config(spec.folder)
         arguments["hf_overrides"] = own | {"text_config": sizes | own.get("text_config", {})} if nested else sizes | own
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    if "mm_device_do_normalize" in known:  # vLLM 0.36 would normalize the trainer's pixels a second time.
+        arguments["mm_device_do_normalize"] = False
     for key in arguments.keys() - known:
         raise InputError(f"unknown key policy.engine_args.{key}; {suggest(key, known)}")
     with _unquantized_config(spec.weights_folder) as folder:
