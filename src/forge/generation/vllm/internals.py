@@ -1,6 +1,6 @@
-"""Every use of vLLM that its public interface does not cover. tests/generation/test_vllm_internals.py guards them.
+"""The uses of vLLM that its public interface does not cover. tests/generation/test_vllm_internals.py guards them.
 
-The scheduler is the exception: vLLM calls the whole class private, and `scheduler` extends it.
+Two modules have their own: `scheduler` extends a private class, and `images` builds a processed request.
 """
 
 import asyncio
