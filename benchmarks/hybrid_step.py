@@ -43,7 +43,7 @@ def batch_of(groups: int) -> Batch:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--groups", type=int, default=4)
+    parser.add_argument("--groups", type=int, default=2)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

@@ -6,7 +6,7 @@ dataset: {path: "task:circles"}
 eval: {path: "task:circles", every: 50, max_prompts: 256}
 rewards: [count]
 
-steps: 100
+steps: 50
 prompts_per_step: 24
 group_size: 16
 max_req_tokens: 128
@@ -16,7 +16,8 @@ policy:
   sampling_params: {temperature: 1.3}
 
 trainer:
-  optimizer: {lr: 1.0e-5, warmup_steps: 4}
+  # At 1e-5 it learns as fast, and then collapses to a few answers.
+  optimizer: {lr: 4.0e-6, warmup_steps: 4}
 gates:
   - last(eval/avg_reward) > first(eval/avg_reward) + 0.2
   - sum(faults/count_skipped_steps) == 0

@@ -132,6 +132,8 @@ def test_in_bfloat16_on_a_gpu_packing_rounds_little_more_than_transformers_does(
     lm, reference = models(name, tmp_path, "cuda", torch.bfloat16)
     groups = [*GROUPS, tiny.group(150, [200, 9], 5)]
     rounded = type(reference).from_pretrained(reference.name_or_path, dtype=torch.bfloat16, attn_implementation="eager")
+    for parameter in rounded.parameters():  # transformers 5.17 keeps V4's norms in float32, and then fails.
+        parameter.data = parameter.data.bfloat16()
     samples = [sample for group in groups for sample in group.samples]
     own = torch.cat([plain.sample_logprobs(rounded, one) - plain.sample_logprobs(reference, one) for one in samples])
     assert lm.packs and errors(lm, reference, groups).mean() < 1.5 * own.abs().mean()
