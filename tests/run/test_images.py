@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from forge.cli import main
 from forge.images import Image
 from tests import pictures, published
 from tests.pictures import encoded, noise
@@ -54,6 +55,11 @@ def test_grpo_trains_the_tower_reports_the_images_and_notices_one_that_has_chang
     assert (before.weight - after.weight).abs().max() > 1e-3
     assert AutoProcessor.from_pretrained(run.folder / "model").image_processor.do_image_splitting is False
     assert len([*run.folder.glob("thumbnails/*.jpg")]) == 2 and '"/9j/' in (run.folder / "report.html").read_text()
+
+    assert main(["export", str(run.folder), "--output", str(tmp_path / "export")]) == 0
+    exported, saved = (published.load(one).state_dict() for one in (tmp_path / "export", run.folder / "model"))
+    torch.testing.assert_close(exported, saved, atol=0, rtol=0)
+    assert AutoProcessor.from_pretrained(tmp_path / "export").image_processor.do_image_splitting is False
 
     noise(5).save(tmp_path / "1.png")
     with Command(config, run.folder, "steps=3") as again:

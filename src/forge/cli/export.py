@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from forge.config.input_files import ModelFiles
+from forge.config.input_files import PROCESSOR_FILES, ModelFiles
 from forge.config.model import ModelSpec, find_model, find_tokenizer, is_adapter
 from forge.config.paths import expanded
 from forge.config.schema import EXPORT_DTYPES, LoraConfig, TrainingConfig
@@ -111,8 +111,10 @@ def _export(source: disk.Checkpoint, output: Path, merge: bool, dtype: str | Non
     if dtype not in (None, "float32") and lora.rank and not merge and not spec.is_merged:
         raise InputError(f"--dtype {dtype} is for whole weights, and an adapter is always float32; add --merge")
     dtype = dtype or config.get("export_dtype", "float32")
-    files = ModelFiles.of(spec.folder, spec.tokenizer_folder, not template, spec.trust_remote_code)
-    changes = InputDigests(model=files.digests).changes_since(InputDigests.parse(source.state.digests))
+    earlier = InputDigests.parse(source.state.digests)
+    had_images = any(Path(path).name in PROCESSOR_FILES for path in earlier.model or ())
+    files = ModelFiles.of(spec.folder, spec.tokenizer_folder, not template, spec.trust_remote_code, had_images)
+    changes = InputDigests(model=files.digests).changes_since(earlier)
     if changes and not accept_changes:
         raise InputError(
             f"step {source.state.step} was trained with another config, tokenizer or chat template: "
