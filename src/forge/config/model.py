@@ -272,6 +272,7 @@ def _fetch(key: str, name: str, patterns: list[str], revision: str | None = None
 
     # Only weights take long enough for a progress bar, and only a terminal can show one.
     quiet = patterns in (_SMALL_FILES, _SIDE_FILES) or not sys.stderr.isatty()
+    patterns = [*patterns, "*config.json"]  # The hub warns if no file matches, and most models have no side files.
     try:
         (disable_progress_bars if quiet else enable_progress_bars)()
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
