@@ -5,10 +5,11 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from forge.config import snapshot
-from forge.config.model import ModelSpec, importing_code, runs_tokenizer_code, untrusted_code
+from forge.config.model import ModelSpec, importing_code, read_json, runs_tokenizer_code, untrusted_code
 from forge.config.schema import EnvironmentConfig
 from forge.data.chat_format import ChatFormat
 from forge.data.columns import as_messages
@@ -91,7 +92,7 @@ def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_c
     runs_code = runs_tokenizer_code(folder := snapshot.model_folder(folder), trust_remote_code)
     try:
         # Given no config, it would run the model's code too, to read config.json.
-        config = PreTrainedConfig() if runs_code else None
+        config = PreTrainedConfig() if runs_code else _config_of_unknown(folder)
         with importing_code(runs_code):
             tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=runs_code)
     except Exception as error:  # A damaged file can give any error, even a bare Exception.
@@ -101,6 +102,18 @@ def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_c
     if chat_template:
         tokenizer.chat_template = read_chat_template(chat_template)
     return tokenizer
+
+
+def _config_of_unknown(folder: str) -> Any:
+    """For a model that transformers lacks: 5.27 would read config.json into its base class, and fail on scaled RoPE."""
+    from transformers import PreTrainedConfig
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    stored = read_json(path) if (path := Path(folder, "config.json")).is_file() else {}
+    if stored.get("model_type") in CONFIG_MAPPING_NAMES or not stored.get("auto_map"):
+        return None
+    named = {key: stored[key] for key in ("model_type", "model_name", "tokenizer_class") if key in stored}
+    return PreTrainedConfig.from_dict(named | {"name_or_path": folder})
 
 
 def load_run_tokenizer(spec: ModelSpec, chat_template: str | None = None) -> Any:
