@@ -37,6 +37,8 @@ def try_rows(arguments: Namespace) -> int:
         raise InputError(f"-n {arguments.n} must be at least 1")
     sys.dont_write_bytecode = True
     logging.getLogger("forge").addHandler(_Warnings())
+    # It would call a hybrid slow for lack of kernels, which the engine does not use.
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     algorithm, recipes = find_algorithm(arguments.algorithm or app_of(arguments.config, arguments.overrides))
     config = load_config(arguments.config, arguments.overrides, recipes, algorithm.schema)
     os.environ.update(config.provisioner.env)

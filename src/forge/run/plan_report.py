@@ -150,7 +150,7 @@ def _notes(config: TrainingConfig, shape: Shape, assignment: Assignment, hardwar
         f"{config.model} is quantized, and a run refuses it; this is the plan for its full-precision weights.": (
             unsupported_quantization(shape.settings)
         ),
-        f"The estimate for a {shape.settings.get('model_type')} has not been checked on a GPU.": not shape.listed,
+        "The estimate for this architecture has not been checked on a GPU.": not shape.listed,
         "The vision tower's activations, which depend on the images, are not counted.": shape.model.vision != "unused",
         f"{' and '.join(left_behind)} would run on a CPU; give it hosts, or another role's mesh_name.": (
             left_behind and assignment.roles["trainer"].on_gpus
