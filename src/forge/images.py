@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
+from PIL.Image import Transpose
 
 from forge.errors import InputError
 
@@ -21,8 +22,14 @@ MAX_PIXELS, MAX_BYTES = 64_000_000, 64_000_000
 # Pillow knows more, some of which it reads by starting other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_ORIENTATION = 0x0112
+_SIDEWAYS = {5: Transpose.TRANSPOSE, 6: Transpose.ROTATE_270, 7: Transpose.TRANSVERSE, 8: Transpose.ROTATE_90}
+_TURNS = {2: Transpose.FLIP_LEFT_RIGHT, 3: Transpose.ROTATE_180, 4: Transpose.FLIP_TOP_BOTTOM} | _SIDEWAYS
 _THUMBNAIL_SIZE = (192, 192)
+
+# The first is of pictures that `MAX_PIXELS` refuses, and the others are of odd EXIF fields. None names its file.
+warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 
 @dataclass(frozen=True)
@@ -56,22 +63,21 @@ class Image:
     def open(self) -> PIL.Image.Image:
         """The picture as the model sees it: upright, in 8-bit RGB, and on white where it is transparent."""
         with _opened(self.read(), self.path) as picture:
-            return _in_rgb(PIL.ImageOps.exif_transpose(picture))
+            return _in_rgb(_upright(picture))
 
     def checked_size(self) -> tuple[int, int]:
         """The size of `open`'s picture. It raises if the file is damaged."""
         if not (known := _sizes(self.digest)):
             with _opened(self.read(), self.path) as picture:
                 picture.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
-                picture.load()
-                known += (self.width, self.height)[:: -1 if picture.getexif().get(_ORIENTATION) in _SIDEWAYS else 1]
+                known += (self.width, self.height)[:: -1 if _orientation(picture) in _SIDEWAYS else 1]
         return known[0], known[1]
 
     def thumbnail(self) -> bytes:
         """A small JPEG."""
         with _opened(self.read(), self.path) as picture:
             picture.draft(None, _THUMBNAIL_SIZE)
-            (small := _in_rgb(PIL.ImageOps.exif_transpose(picture))).thumbnail(_THUMBNAIL_SIZE)
+            (small := _in_rgb(_upright(picture))).thumbnail(_THUMBNAIL_SIZE)
         small.save(file := io.BytesIO(), "JPEG", comment=b"")
         return file.getvalue()
 
@@ -131,6 +137,21 @@ def _opened(data: bytes, path: str | None) -> Iterator[PIL.Image.Image]:
         raise InputError(f"{name} is damaged: {error}") from None
 
 
+def _orientation(picture: PIL.Image.Image) -> Any:
+    """It decodes the picture, which turns a TIFF upright. EXIF data that cannot be read turns nothing."""
+    picture.load()
+    try:
+        return picture.getexif().get(_ORIENTATION)
+    except Exception:
+        return None
+
+
+def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow 13's `exif_transpose` writes the EXIF data again, and fails on any field of an unusual type."""
+    turn = _TURNS.get(_orientation(picture))
+    return picture if turn is None else picture.transpose(turn)
+
+
 def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     if picture.mode.startswith(("I", "F")):  # `convert` would make all that is above 255 white.
         values = np.nan_to_num(np.asarray(picture, np.float32))
@@ -144,11 +165,16 @@ def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
 def contents_of(value: Any) -> bytes | None:
     """An image file's contents, if the value is an `Image`, a PIL image or such contents."""
     if isinstance(value, PIL.Image.Image):
-        _in_rgb(PIL.ImageOps.exif_transpose(value)).save(file := io.BytesIO(), "PNG", compress_level=1)
+        _in_rgb(_upright(value)).save(file := io.BytesIO(), "PNG", compress_level=1)
         return file.getvalue()
     if isinstance(value, bytes) and value.startswith(_MAGIC):
         return value
     return value.read() if isinstance(value, Image) else None
+
+
+def for_lacking(column: str) -> list[Image] | None:
+    """What the user's code gets for a column that it needs, and that a row lacks."""
+    return [] if column == "images" else None
 
 
 def data_url(data: bytes) -> str:

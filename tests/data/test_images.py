@@ -1,31 +1,40 @@
 """Images as people store them, from a data file to token ids."""
 
 import base64
+import csv
+import io
 import json
 import struct
 import zlib
+from argparse import Namespace
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+from forge.cli.data import show
 from forge.config.in_memory import InMemoryFiles
 from forge.config.schema import DatasetConfig
 from forge.data.examples import prepare_file
 from forge.data.rows import read_rows
 from forge.data.sources import task_records
 from forge.data.transcript import Transcript
+from forge.environments.handlers import _Signature
 from forge.errors import InputError
 from forge.generation.engine import chat_format_of
 from forge.images import Image, data_url, images_of
 from forge.rewards.builtin import count_reward
+from forge.rewards.functions import Problem, Response, RewardFunction, RewardSpec
 from forge.rl.datasets import Conversations, Preferences, Prompts
 from forge.rl.types import Episode, Group, Sample, Slot
 from forge.run.algorithm import find_algorithm
 from forge.run.checkpoint_groups import dump_group, load_group
+from forge.run.checkpoints import _read_groups
 from forge.run.vision import settle_vision
+from forge.training.checkpoint_format import GROUPS
 from forge.workers import in_process
 from tests import pictures, tiny
 from tests.pictures import encoded, noise, said
@@ -90,6 +99,58 @@ def test_each_way_to_store_an_image_gives_the_same_prompt(tmp_path, row):
     assert read.columns["images"][0].open().tobytes() == noise(0).tobytes()
 
 
+@pytest.mark.parametrize("name", ["été/a b.png", "e\u0301te\u0301/a b.png", "été\\a b.png", "file://FOLDER/a%20b.png"])
+def test_a_path_may_be_spelled_as_another_system_does(tmp_path, name):
+    (folder := tmp_path / "été").mkdir()
+    (folder / "a b.png").write_bytes(OTHER)
+    row = {"prompt": "w7", "image": name.replace("file://FOLDER", folder.as_uri())}
+    (read,) = read_rows(DatasetConfig(stored(tmp_path, row)))
+    assert read.columns["images"][0].path == str(folder / "a b.png")
+
+
+@pytest.mark.parametrize("images", [["a.png", "b.png"], [{"bytes": data, "path": None} for data in (PNG, OTHER)]])
+def test_a_table_may_list_images_in_numpys_notation(tmp_path, images):
+    (tmp_path / "a.png").write_bytes(PNG)
+    (tmp_path / "b.png").write_bytes(OTHER)
+    with (tmp_path / "data.csv").open("w") as file:
+        csv.writer(file).writerows([("prompt", "images"), ("w7", np.array(images)), ("w8", np.array([]))])
+    found = [row.columns["images"] for row in read_rows(DatasetConfig(str(tmp_path / "data.csv")))]
+    assert found == [[Image.of(PNG), Image.of(OTHER)], []]
+
+
+def test_a_mark_that_is_spelled_beside_a_part_with_an_image_is_text(tmp_path):
+    row = asked({"type": "text", "text": "<svg><image></svg>"}, {"type": "image_url", "image_url": {"url": URL}})
+    (read,) = read_rows(DatasetConfig(stored(tmp_path, row)))
+    assert read.prompt == [{"role": "user", "content": "<svg><image ></svg><image>", "images": [Image.of(PNG)]}]
+
+
+def test_the_users_code_gets_an_empty_list_from_a_row_without_images(tmp_path):
+    (code := tmp_path / "code.py").write_text(
+        "def plain(response, images): return images\ndef trl(completions, images): return images\n"
+    )
+    plain, trl = (RewardFunction(RewardSpec(f"{code}:{name}", name)) for name in ("plain", "trl"))
+    rows = [{"prompt": "w7", **own} for own in ({}, {"image": None}, {"images": None}, {"images": ""})]
+    for row in read_rows(DatasetConfig(stored(tmp_path, *rows))):
+        call = Problem(row.prompt, None, row.columns), [Response("")]
+        assert (plain(*call), trl(*call)) == ([], [[]])
+        assert _Signature(lambda images: None, "").arguments(row.columns) == {"images": []}
+
+
+def test_images_that_the_model_would_not_see_get_a_warning(model, tmp_path, caplog):
+    rows = [{"prompt": "w7"}, {"prompt": "w7", "image_path": "a.png", "page": "https://example.com"}]
+    settle_vision(tiny.config(f"dataset.path={stored(tmp_path, *rows)}"), Prompts, tiny.spec(model))
+    rows = [{"prompt": "<image>w7", "image": cell} for cell in ("a.png", None, "")]
+    assert len([*read_rows(DatasetConfig(stored(tmp_path, *rows)))]) == 3
+    column, mark = caplog.messages
+    assert "its column image_path" in column and "data.jsonl:2: the prompt has <image>" in mark
+
+
+def test_data_show_finds_a_damaged_image(tmp_path):
+    (tmp_path / "b.png").write_bytes(PNG[:-900])
+    with pytest.raises(InputError, match=r"data\.jsonl:1: .*b\.png is damaged"):
+        show(Namespace(file=stored(tmp_path, {"prompt": "w7", "image": "b.png"}), overrides=[]))
+
+
 def test_parquet_and_rows_in_memory_hold_images_too(tmp_path, monkeypatch):
     rows = [{"prompt": "w7", "image": {"bytes": data, "path": "gone.png"}} for data in (PNG, OTHER)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "data.parquet")
@@ -121,10 +182,21 @@ def test_any_picture_is_shown_in_rgb_as_it_looks(picture, colour):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
-def test_a_photo_is_turned_upright(kind):
-    (exif := PIL.Image.Exif())[0x0112] = 6
-    image = Image.of(encoded(noise(0, (64, 32)), kind, exif=exif))
-    assert image.open().size == image.checked_size() == (32, 64)
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright(kind, orientation):
+    (exif := PIL.Image.Exif())[0x0112] = orientation
+    image = Image.of(data := encoded(noise(0, (64, 32)), kind, exif=exif))
+    assert image.open().size == image.checked_size() == ((32, 64) if orientation > 4 else (64, 32))
+    assert image.open().tobytes() == PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_odd_exif_data_does_not_spoil_a_photo(kind):
+    turned, resolution_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    odd = b"II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    for exif, size in ((odd, (32, 64)), (b"no EXIF data", (64, 32))):
+        image = Image.of(encoded(noise(0, (64, 32)), kind, exif=b"Exif\0\0" + exif))
+        assert image.open().size == image.checked_size() == size and image.thumbnail()
 
 
 def claiming(width, height):
@@ -136,6 +208,7 @@ def claiming(width, height):
     ("row", "contents", "cause"),
     [
         ({"prompt": "w7", "image": "gone.png"}, b"", "gone.png' is missing"),
+        ({"prompt": "w7", "image": "./0001"}, b"", "0001' is missing"),
         ({"prompt": "w7", "image": "b.png"}, b"<html>", "b.png is damaged, or in none of the formats"),
         ({"prompt": "w7", "image": "b.png"}, PNG[:-900], "b.png is damaged"),
         ({"prompt": "w7", "image": "b.png"}, claiming(9000, 9000), "limit of 64,000,000 pixels"),
@@ -146,7 +219,7 @@ def claiming(width, height):
         (asked({"type": "image", "image": "a.png", "max_pixels": 9}), b"", "the field max_pixels"),
         ({"prompt": "w7", "video": "a.mp4"}, b"", "video or sound"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_image_that_cannot_be_used_is_refused_at_load_with_its_row(model, tmp_path, row, contents, cause):
     (tmp_path / "b.png").write_bytes(contents)
@@ -247,6 +320,17 @@ def test_a_checkpoints_group_keeps_its_images(model, tmp_path):
     group = Group(prompt, tuple(Episode((Sample.of(prompt.token_ids, [n]),)) for n in range(8)))
     again = load_group(dump_group(group))
     assert again == group and again.samples[7].images[0].image.read() == PNG
+
+
+def test_a_resume_samples_a_group_again_if_its_image_has_moved(model, tmp_path):
+    data = loaded(model, stored(tmp_path, {"prompt": "w7", "image": "a.png"}, {"prompt": "w8"}))
+    groups = [
+        Group(one, (Episode((Sample.of(one.token_ids, [9]),)),)) for one in (data.prompt(Slot(1, n)) for n in (0, 1))
+    ]
+    (tmp_path / GROUPS).write_text("".join(dump_group(one) + "\n" for one in groups))
+    assert _read_groups(tmp_path) == groups
+    (tmp_path / "a.png").rename(tmp_path / "b.png")
+    assert _read_groups(tmp_path) == groups[1:]
 
 
 def test_no_picture_of_circles_is_in_both_splits_and_any_way_to_say_the_count_scores():

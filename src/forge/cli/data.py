@@ -8,6 +8,8 @@ from typing import Any
 from forge.config.keys import validate
 from forge.config.loading import build, load_config, parse_override
 from forge.config.schema import DatasetConfig
+from forge.data.image_cells import images_in
+from forge.data.processor import naming
 from forge.data.rows import read_rows
 from forge.errors import InputError
 from forge.images import Image
@@ -39,6 +41,9 @@ def show(arguments: Namespace) -> int:
             raise InputError(f"{origin}: only dataset keys apply here, as in dataset.prompt_key=question")
         layers.append((origin, tree["dataset"]))
     for row in read_rows(build(DatasetConfig, layers, "dataset.")):
+        with naming(row.source):
+            for image in images_in(row.prompt):
+                image.checked_size()
         beside = {"system": row.system, "tools": row.tools, "chat_template_kwargs": row.chat_template_kwargs}
         print(_readable({"prompt": row.prompt, "target": row.target} | {k: v for k, v in beside.items() if v}))
     return 0

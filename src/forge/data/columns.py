@@ -8,9 +8,11 @@ from typing import Any
 
 from forge.data.image_cells import (
     IMAGE_COLUMNS,
+    MARK,
     column_images,
     images_in,
     require_no_placeholder,
+    tell_once,
     with_column,
     with_files_read,
 )
@@ -98,6 +100,9 @@ def _with_images(prompt: str | Messages, columns: Record, keys: tuple[Key, Key |
                 prompt = with_column(messages, images)
         key = keys[0]
         require_no_placeholder(prompt)
+        is_blind = not (images_in(prompt) or columns.keys().isdisjoint(IMAGE_COLUMNS))
+        if is_blind and any(MARK in one["content"] for one in as_messages(prompt, None) if one["role"] == "user"):
+            tell_once(source, f"the prompt has {MARK} and the row has no image, so the mark stays text")
     except InputError as error:
         raise about(key, source, error) from None
     return prompt

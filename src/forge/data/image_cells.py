@@ -6,9 +6,10 @@ A message with images has them in its field `images`, and the mark `<image>` in 
 import base64
 import os
 import re
-from functools import cache
+import unicodedata
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from forge.config.paths import IN_MEMORY, expanded
 from forge.data.records import decoded
@@ -24,9 +25,17 @@ _HOLDERS = ("bytes", "image", "image_url", "url", "base64", "data", "source", "p
 _NOTES = ("type", "detail", "media_type", "cache_control", "index")
 # How each format's first bytes start in base64.
 _BASE64 = re.compile(r"(iVBORw0KGg|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/\s]{30}")
-_NAMES_AN_IMAGE = re.compile(r"(?i)\A(data:|https?://|file://)|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic|svg)\Z")
+_NAMES_AN_IMAGE = re.compile(r"(?i)\Adata:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic|svg)\Z")
+_URL = re.compile(r"(?i)data:|https?://|file://")
 
-_tell_once = cache(notice)
+_told: set[tuple[str, str]] = set()
+
+
+def tell_once(source: str, text: str) -> None:
+    """Warn of a file's first such row."""
+    if (key := (source.rpartition(":")[0], text)) not in _told:
+        _told.add(key)
+        notice(f"{source}: {text}. Later rows may be alike")
 
 
 def listed(cell: Any) -> list[Any]:
@@ -80,10 +89,13 @@ def _path(name: str, source: str) -> str | None:
     data = next((path for path in map(expanded, (place, place.rpartition("[")[0] or place)) if path.exists()), None)
     if data is None:
         return None
-    folder, name = data if data.is_dir() else data.parent, name.removeprefix("file://")
-    if folder.parent.name == IN_MEMORY and not os.path.exists(folder / name):  # `forge.train` was given the row.
-        folder = Path()
-    return str((folder / os.path.expanduser(name)).absolute())
+    folder = data if data.is_dir() else data.parent
+    folders = [Path(), folder] if folder.parent.name == IN_MEMORY else [folder]  # `forge.train` was given the row.
+    names = [name[7:], unquote(name[7:])] if name.startswith("file://") else [name]
+    # Windows writes backslashes, and macOS an accent as a character of its own.
+    names += [unicodedata.normalize(form, names[-1].replace("\\", "/")) for form in ("NFC", "NFD")]
+    paths = [str((one / os.path.expanduser(name)).absolute()) for name in dict.fromkeys(names) for one in folders]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def with_files_read(messages: list[dict[str, Any]], source: str | None) -> list[dict[str, Any]]:
@@ -103,16 +115,31 @@ def column_images(cell: Any, name: str, messages: list[dict[str, Any]], source: 
             return [read_image(one, source) for one in listed(cell)]
         except InputError as error:
             raise InputError(f"{error} (rename the column if it is not for the model)") from None
-    _tell_once(f"the column {name} of {source.rpartition(':')[0]} holds no image, so it does not reach the model")
+    tell_once(source, f"the column {name} holds no image, so it does not reach the model")
     return []
+
+
+def is_image(cell: Any) -> bool:
+    """Whether a cell of any column is plainly an image or a list of them, without a look at any file."""
+    cell = decoded(cell) if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
+    if isinstance(cell, str):
+        return bool(_NAMES_AN_IMAGE.search(cell) or _BASE64.match(cell))
+    if isinstance(cell, dict):
+        return any(is_image(cell.get(key)) for key in _HOLDERS)
+    if isinstance(cell, list | tuple):
+        return any(map(is_image, cell))
+    return isinstance(cell, bytes) and contents_of(cell) is not None
 
 
 def _holds_images(cell: Any, source: str) -> bool:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = decoded(cell)
     if isinstance(cell, str):
-        cell = cell.strip()
-        return bool(_NAMES_AN_IMAGE.search(cell) or _BASE64.match(cell) or os.path.isfile(_path(cell, source) or ""))
+        if is_image(cell := cell.strip()) or _URL.match(cell):
+            return True
+        # A name in a folder that is there is a missing file, whatever its ending.
+        folder = os.path.dirname(cell).strip("/") and _path(os.path.dirname(cell), source)
+        return os.path.isfile(_path(cell, source) or "") or os.path.isdir(folder or "")
     if isinstance(cell, dict):
         return "bytes" in cell or any(_holds_images(cell.get(key), source) for key in _HOLDERS)
     if isinstance(cell, list | tuple):
@@ -143,13 +170,15 @@ def images_in(messages: str | list[dict[str, Any]] | None) -> list[Any]:
     return [image for one in messages for image in one.get("images", ())] if isinstance(messages, list) else []
 
 
+def without_marks(text: str) -> str:
+    """For text beside images: a mark that it only spells gets a space."""
+    return text.replace(MARK, "<image >")
+
+
 def joined(messages: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first message, with the paragraphs and the images of all. A mark that one only spells gets a space."""
+    """The first message, with the paragraphs and the images of all."""
     images = images_in(messages)
-    texts = (
-        one["content"].replace(MARK, "<image >") if images and "images" not in one else one["content"]
-        for one in messages
-    )
+    texts = (without_marks(one["content"]) if images and "images" not in one else one["content"] for one in messages)
     return messages[0] | {"content": "\n\n".join(filter(None, texts))} | ({"images": images} if images else {})
 
 

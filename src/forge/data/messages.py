@@ -5,7 +5,15 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from forge.data.image_cells import IMAGE_PARTS, MARK, listed, require_no_placeholder, unwrapped, with_files_read
+from forge.data.image_cells import (
+    IMAGE_PARTS,
+    MARK,
+    listed,
+    require_no_placeholder,
+    unwrapped,
+    with_files_read,
+    without_marks,
+)
 from forge.data.records import decoded, plain
 from forge.errors import InputError
 
@@ -144,12 +152,21 @@ def _without_images(stored: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     parts = [decoded(part) for part in content] if isinstance(content := stored.get(name), list) else []
     images = [unwrapped(part) for part in parts if _is_image(part)]
     if images:
-        stored = stored | {name: [{"type": "text", "text": MARK} if _is_image(part) else part for part in parts]}
+        stored = stored | {name: [*map(_as_text, parts)]}
     own = [fields[key] for key in ("images", "image") if key in fields]
     beside = [image for key in own for image in listed(stored[key])]
     # Beside placeholders they fill them.
     images = beside if beside and images == [None] * len(beside) else images + beside
     return {key: value for key, value in stored.items() if key not in own}, images
+
+
+def _as_text(part: Any) -> Any:
+    """A part of a message whose parts say where its images are."""
+    if _is_image(part):
+        return {"type": "text", "text": MARK}
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return part | {"text": without_marks(part["text"])}
+    return without_marks(part) if isinstance(part, str) else part
 
 
 def _is_image(part: Any) -> bool:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+from forge.data.image_cells import IMAGE_COLUMNS
 from forge.data.messages import is_chat
 from forge.data.records import Record, RecordStream, decoded, is_too_deep, plain_name
 
@@ -28,7 +29,7 @@ _NESTED = (dict, list)
 
 _Path = tuple[str, ...]
 
-_NESTED_COLUMNS = (*TEMPLATE_COLUMNS, "history", "reward_model")
+_NESTED_COLUMNS = (*TEMPLATE_COLUMNS, *IMAGE_COLUMNS, "history", "reward_model")
 _STARTS_AS_PRINTED = re.compile(r"\[?\{'|\['\{|\[array\(")
 # NumPy puts no comma between the items of the outermost array.
 _ITEM_END = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[})])(\s+(?=[{'"]|array\())?""")
@@ -146,7 +147,7 @@ def _has_a_needless_null(path: _Path, found: dict[str, Any]) -> bool:
 def with_chats(record: Record) -> Record:
     """The row of a table, with values for the printed cells that are part of a chat. Any other stays text."""
     for name, cell in record.items():
-        if _STARTS_AS_PRINTED.match(cell):
+        if _STARTS_AS_PRINTED.match(cell) or (cell.startswith(("['", '["')) and plain_name(name) in IMAGE_COLUMNS):
             with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
                 source = _ITEM_END.sub(lambda match: match[1] + "," * bool(match[2]), cell)
                 value = _value(ast.parse(source, mode="eval").body)

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import IO, Any
 
 from forge.config.schema import DatasetConfig
-from forge.data.columns import after_prompt, as_messages, check_whole, read_input
+from forge.data.columns import after_prompt, as_messages, check_whole, is_empty, read_input
 from forge.data.image_cells import images_in
 from forge.data.messages import Messages, is_unfinished, says_something, text_or_messages
 from forge.data.records import (
@@ -134,7 +134,7 @@ class _Layout:
             target = target if key else final_answer(last_turn, "completion")
         except InputError as error:
             raise about(self.prompt, source, error) from None
-        if images := images_in(prompt):
+        if (images := images_in(prompt)) or ("images" in columns and is_empty(columns["images"])):
             columns = columns | {"images": images}
         return Row(prompt, target, columns, source, given.tools, given.chat_template_kwargs, given.system)
 

@@ -13,7 +13,7 @@ from forge.config.schema import Config, EnvironmentConfig
 from forge.config.user_code import is_async, load_callable
 from forge.environments import Reply, Step, ToolCall, load_environment, load_tools, tool_methods
 from forge.errors import InputError, suggest
-from forge.images import contents_of, data_url
+from forge.images import contents_of, data_url, for_lacking
 from forge.observability import notice
 from forge.workers import result_of, show_exception
 
@@ -56,8 +56,9 @@ class _Signature:
                 )
 
     def arguments(self, values: Values) -> dict[str, Any]:
-        """A column that this row lacks is the parameter's default, or None."""
-        return dict.fromkeys(self._required) | {name: value for name, value in values.items() if self.takes(name)}
+        """A column that this row lacks is the parameter's default, or else empty."""
+        given = {name: value for name, value in values.items() if self.takes(name)}
+        return {name: for_lacking(name) for name in self._required} | given
 
 
 class EnvironmentCode:

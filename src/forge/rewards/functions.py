@@ -12,6 +12,7 @@ from forge.config.keys import given
 from forge.config.schema import Config, DatasetConfig, SourceConfig
 from forge.config.user_code import is_async, load_callable
 from forge.errors import InputError, suggest
+from forge.images import for_lacking
 from forge.observability import notice, record_metric
 from forge.rewards import verl
 from forge.rewards.builtin import BUILT_IN
@@ -270,8 +271,7 @@ class RewardFunction:
             notice(f"the reward {self.spec.name} gets the model's response, and not the data's column response")
 
     def __call__(self, problem: Problem, responses: Sequence[Response]) -> Any:
-        """Call with the values that it names. A column that this row lacks is its default, or None."""
-        missing = [None] * len(responses) if self.needs.whole_group else None
+        """Call with the values that it names. A column that this row lacks is its default, or else empty."""
         if self.is_verl:
             values = self._verl_values(problem, responses)
         elif self._is_trl:
@@ -284,6 +284,7 @@ class RewardFunction:
         arguments = values if self._takes_all else {}
         positional = []
         for name, parameter in self._parameters.items():
+            missing = [for_lacking(name) for _ in responses] if self.needs.whole_group else for_lacking(name)
             arguments[name] = values.get(name, missing if parameter.default is parameter.empty else parameter.default)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 positional.append(arguments.pop(name))

@@ -287,9 +287,19 @@ def _lines(groups: Sequence[Group]) -> Iterator[str]:
 def _read_groups(path: Path) -> list[Group]:
     with (path / disk.GROUPS).open("rb") as lines:
         try:
-            return [load_group(line) for line in lines]
+            return [*filter(_has_its_images, map(load_group, lines))]
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise disk.Damaged(f"{disk.GROUPS} is not valid: {error!r}") from None
+
+
+def _has_its_images(group: Group) -> bool:
+    """A group whose image files have moved or changed is sampled again, from the data as it is now."""
+    try:
+        for image in {placed.image for sample in group.samples for placed in sample.images}:
+            image.read()
+    except InputError:
+        return False
+    return True
 
 
 def _json_bytes(groups: Sequence[Group]) -> int:

@@ -10,14 +10,19 @@ import PIL.Image
 
 from forge.config.model import ModelSpec, has_vision_tower
 from forge.config.schema import DatasetConfig, TrainingConfig
+from forge.data.image_cells import is_image
+from forge.data.prepared import is_prepared
 from forge.data.processor import processor_of
 from forge.data.prompts import in_a_worker
 from forge.data.rows import HEAD_ROWS
+from forge.data.sources import read_records
 from forge.data.tokenizer import load_run_tokenizer
 from forge.errors import InputError
 from forge.images import Image
 from forge.observability import notice
 from forge.rl.datasets import Dataset
+
+_SEARCHED_ROWS = 100
 
 
 def settle_vision(
@@ -32,16 +37,18 @@ def settle_vision(
     def images(source: DatasetConfig) -> Iterator[Image]:
         return (one for row in islice(dataset.images(source), HEAD_ROWS if source.streaming else None) for one in row)
 
+    has_code = (online := config.online) and bool(online.agent or online.rollout or online.environment.in_use)
     digests, in_training = {}, False
     for source in config.training_sources() if config.reads_dataset else ():
-        digest = hashlib.sha256()
+        digest, has_images = hashlib.sha256(), False
         for image in images(source):
-            in_training = True
+            in_training = has_images = True
             if image.path:  # The others are a part of the data's own files.
                 digest.update(image.digest.encode())
                 digests[f"an image file of {source.path}"] = digest.hexdigest()
+        if not (has_images or has_code):
+            _warn_of_unshown(source)
     in_data = in_training or any(any(images(config.eval_source(name))) for name in config.eval.names)
-    has_code = (online := config.online) and bool(online.agent or online.rollout or online.environment.in_use)
     if not (in_data or has_code):
         if config.image_processor_kwargs:
             notice("image_processor_kwargs have no effect, as the data has no image")
@@ -58,6 +65,19 @@ def settle_vision(
         notice(f"the run takes only text, as {error}")
         return spec, None
     return seeing, digests if in_training else None
+
+
+def _warn_of_unshown(source: DatasetConfig) -> None:
+    """A model that is asked about pictures which it never sees would train without a sign of it."""
+    if source.is_reasoning_gym or is_prepared(source.path):
+        return
+    for _, record in islice(read_records(source), _SEARCHED_ROWS):
+        for name in (name for name, cell in record.items() if is_image(cell)):
+            notice(
+                f"the model is shown no image of {source.path}, though its column {name} seems to hold some; "
+                "if they are for the model, rename it to image"
+            )
+            return
 
 
 class _Trial:
