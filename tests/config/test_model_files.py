@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forge.config import snapshot
 from forge.data.tokenizer import load_tokenizer
@@ -67,7 +67,8 @@ def test_a_trainer_starts_and_exports_in_a_renamed_project(begin, rank):
     Path("../project").rename("../renamed")
     Trainer(config, spec, ALONE, PolicyObjective(config)).export(Path("tuned").absolute())
     assert AutoTokenizer.from_pretrained("tuned").chat_template == tiny.TEMPLATE
-    assert torch.equal(plain.load("tuned").lm_head.weight, plain.load("start").lm_head.weight)
+    tuned = AutoModelForCausalLM.from_pretrained("tuned", dtype=torch.float32)  # It reads an adapter too.
+    assert torch.equal(tuned.lm_head.weight, plain.load("start").lm_head.weight)
 
 
 def test_a_model_that_is_gone_is_named_as_the_cause(begin):
