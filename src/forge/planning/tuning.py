@@ -162,7 +162,7 @@ class Tuner(Generic[SameConfig]):
         obstacles = {
             "as the trainer has no GPU": not self._on_gpu,
             "as a host lacks Triton or a C compiler": not all(host.compiles for host in hosts),
-            f"as Forge has not tested it on a {self._shape.settings.get('model_type')}": not self._shape.listed,
+            "as Forge has not tested it on this architecture": not self._shape.listed,
             f"as {length}, too short to repay it": self._seconds < _WORTH_COMPILING_S,
         }
         obstacle = next(filter(obstacles.get, obstacles), None)
