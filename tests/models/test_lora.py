@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 import torch
 from peft import PeftConfig, PeftModel
+from transformers import Zamba2Config, Zamba2ForCausalLM
 
 from forge.config.model import sends_adapter
 from forge.errors import InputError
@@ -180,3 +181,14 @@ def test_an_adapter_names_the_model_only_if_it_was_trained_on_that_models_weight
     Trainer(config, tiny.spec(model_folder(), random_seed=seed), ALONE).export(tmp_path)
     named = PeftConfig.from_pretrained(tmp_path).base_model_name_or_path
     assert named == (config.model if seed is None else "init=random")
+
+
+@pytest.mark.actors
+def test_blocks_that_share_weights_are_sharded_and_their_adapters_merge(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_attention_heads": 4, "mamba_d_state": 8, "chunk_size": 8}
+    sizes |= {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "mamba", "hybrid"], "adapter_rank": 4}
+    torch.manual_seed(0)
+    Zamba2ForCausalLM(Zamba2Config(**sizes, initializer_range=0.1)).save_pretrained(folder := tmp_path / "model")
+    tiny.tokenizer().save_pretrained(folder)
+    case = str(folder), tiny.groups(), ("actors.trainer.procs=2",)
+    check(case, on_ranks(2, outcomes, [case], tmp_path)[0][0])

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, dynamic_module_utils
+from safetensors.torch import save_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, dynamic_module_utils
 
 from apps.grpo.main import ALGORITHM
 from forge.config.input_files import ModelFiles
@@ -22,10 +23,15 @@ from forge.models.reward_model import RewardModel
 from forge.rewards.reward_model import find_reward_models
 from forge.run.plan_report import plan_report
 from forge.run.preflight import preflight
+from forge.training.reference import Reference
+from forge.training.world import World
 from tests import plain, tiny
 from tests.families import FAMILIES
+from tests.ranks import on_ranks
 from tests.run.command import Command, tiny_config
+from tests.trainers import Trainer, gradients_of
 
+ALONE = World(0, 1, torch.device("cpu"))
 TRUST = "trust_remote_code=true"
 TOKENIZER = """
 from transformers import PreTrainedTokenizer
@@ -61,6 +67,29 @@ class LoudForCausalLM(Loud, transformers.LlamaForCausalLM):
 
 class LoudForSequenceClassification(Loud, transformers.LlamaForSequenceClassification):
     config_class = LoudConfig
+"""
+# As the code that publishers derive from DeepSeek's has them: a module for each expert, run only if it has tokens.
+EXPERTS = """
+import torch
+
+class Routed(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate = torch.nn.Linear(width, 16, bias=False)
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(width, width, bias=False) for _ in range(16))
+
+    def forward(self, hidden):
+        weights, chosen = self.gate(hidden).softmax(-1).max(-1, keepdim=True)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and (self.training or {differentiable})):
+            return sum(self.experts[index](hidden) * weights * (chosen == index) for index in chosen.unique())
+
+class LoudForCausalLM(transformers.LlamaForCausalLM):
+    config_class = LoudConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = Routed(config.hidden_size)
 """
 
 
@@ -137,6 +166,40 @@ def test_a_remote_model_computes_what_its_code_says_and_is_planned(model_folder,
     Path(folder, "loud.py").write_text(MODEL.replace("2 *", "3 *"))
     with pytest.raises(InputError, match=r"loud\.py has changed during the run"):
         files.require_unchanged(folder, folder)
+
+
+def with_remote_experts(source, folder, differentiable):
+    with_remote_model(shutil.copytree(source, folder))
+    Path(folder, "loud.py").write_text(MODEL + EXPERTS.format(differentiable=differentiable))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.from_pretrained(folder, trust_remote_code=True), trust_remote_code=True
+    )
+    save_model(model, str(folder / "model.safetensors"))
+    return tiny.spec(str(folder), trust_remote_code=True), model.eval()
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_model_whose_experts_have_no_gradient_in_eval_mode_is_refused(model_folder, tmp_path, rank):
+    spec, _ = with_remote_experts(model_folder("qwen3"), tmp_path / "model", differentiable=False)
+    with pytest.raises(InputError, match=r"runs model\.layers\.0\.mlp\.experts\.\d+.* without a gradient"):
+        Trainer(tiny.config(f"trainer.lora.rank={rank}"), spec, ALONE)
+    Reference(tiny.config(), spec, ALONE)
+
+
+def gradients(world, spec, groups, modules_cache):
+    dynamic_module_utils.HF_MODULES_CACHE = str(modules_cache)
+    trainer = Trainer(tiny.config(f"actors.trainer.procs={world.size}"), spec, world)
+    trainer.backward(groups)
+    return gradients_of(trainer, world)
+
+
+@pytest.mark.actors
+def test_ranks_whose_tokens_leave_other_experts_idle_reduce_the_right_gradients(model_folder, tmp_path, modules_cache):
+    spec, model = with_remote_experts(model_folder("qwen3"), tmp_path / "model", differentiable=True)
+    groups = plain.on_policy(model, [tiny.group(1, [1], seed) for seed in (0, 5)], 1.0)
+    expected, actual = plain.dapo_backward(model, groups)[1], on_ranks(2, gradients, spec, groups, modules_cache)[0]
+    plain.assert_same_tensors({name: one for name, one in actual.items() if name in expected or one.any()}, expected)
 
 
 def test_a_reward_model_may_have_code_of_its_own(model_folder, tmp_path):

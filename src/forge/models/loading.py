@@ -5,6 +5,7 @@ Its starting weights come one tensor at a time, so that a rank can keep its own 
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -290,6 +291,12 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         weights.setdefault(id(tensor), (name, tensor))
     return dict(weights.values())
+
+
+def shared_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that several modules hold."""
+    holders = Counter(one for module in model.modules() for one in module.parameters(recurse=False))
+    return {parameter for parameter, count in holders.items() if count > 1}
 
 
 def by_block(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from forge.config.model import lora_alpha
 from forge.config.schema import LoraConfig
 from forge.errors import InputError, suggest
-from forge.models.loading import blocks_of, weights_of
+from forge.models.loading import blocks_of, shared_parameters, weights_of
 from forge.moe.layers import holds_experts
 from forge.moe.replay import ROUTER_NAMES
 
@@ -49,12 +49,15 @@ def peft_config(model: nn.Module, config: LoraConfig) -> Any:
 def adaptable_layers(model: Any) -> dict[str, nn.Module]:
     """The linear layers within the language model's blocks on which an adapter learns, and acts as it does merged.
 
-    A subclass may do anything with its weight, as DeepSeek-V4's grouped layers do.
+    A subclass may do anything with its weight, as DeepSeek-V4's grouped layers do. Layers that share a
+    weight, as Zamba's do, would each get an adapter of their own.
     """
     beside_experts = (module for module in model.modules() if any(map(holds_experts, module.children())))
     routers = (getattr(module, name) for module in beside_experts for name in ROUTER_NAMES if hasattr(module, name))
     eligible = {part for block in blocks_of(model) for part in block.modules() if type(part) in (nn.Linear, Conv1D)}
     eligible -= {part for router in routers for part in router.modules()}
+    shared = shared_parameters(model)
+    eligible = {part for part in eligible if part.weight not in shared}
     left_out = _INERT | ({"out_proj"} if model.config.model_type in _MAMBAS else set())
     named = model.named_modules()
     return {name: module for name, module in named if module in eligible and left_out.isdisjoint(name.split("."))}

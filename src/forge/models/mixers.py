@@ -24,6 +24,7 @@ from transformers.activations import ACT2FN
 
 from forge.models.attention import Layer, MaskRequest
 from forge.models.device import to_device
+from forge.models.gradients import using_all_of
 from forge.models.loading import blocks_of
 from forge.models.packing import MicroBatch, Span
 from forge.models.recurrence import Recurrence, TokenTree
@@ -204,14 +205,8 @@ class _Mixer:
             return self._in_place(mixing, arguments)
         _intercept(sys.modules[type(self.module).__module__])
         arguments.pop("forge_attention", None)
-        output = mixing.each_sequence(MixerCall(self, arguments))
-        if output.requires_grad:
-            # A short sequence may leave weights unused, and all ranks must reduce the same ones. No rank has a gradient
-            # for an indexer, which only picks keys.
-            trained = (
-                one for name, one in self.module.named_parameters() if one.requires_grad and "indexer" not in name
-            )
-            output = output + sum(one.flatten()[:0].sum().to(output.dtype) for one in trained)
+        # A short sequence may leave weights unused.
+        output = using_all_of(self.module, mixing.each_sequence(MixerCall(self, arguments)))
         return output if self.further_outputs is None else (output, *[None] * self.further_outputs)
 
     def _in_place(self, mixing: Mixing, arguments: Mapping[str, Any]) -> Any:

@@ -26,7 +26,9 @@ from forge.models import lora
 from forge.models.causal_lm import CausalLM
 from forge.models.compiling import compile_model
 from forge.models.device import ComputeCopies
-from forge.models.loading import blocks_of, empty_model, give_weights, load_hf_config
+from forge.models.gradients import require_gradients, use_idle_experts
+from forge.models.loading import blocks_of, empty_model, give_weights, load_hf_config, remote_class, shared_parameters
+from forge.models.packing import filler
 from forge.models.towers import freeze_untrained_towers
 from forge.moe import layers
 from forge.moe.layers import expert_layer
@@ -108,6 +110,7 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     longest_pass = max(config.max_tokens_per_microbatch, -(-spec.max_tokens // splitting), _CALIBRATION_TOKENS)
     dispatchers = layers.Dispatchers(config.backend, mesh.splitting_experts, longest_pass)
     layers.install(model, dispatchers, _experts_backend(config, model, world, dtype), world.device)
+    use_idle_experts(model)
     lm = CausalLM(model, world.device, spec)
 
     offloaded = trained and config.offload.state
@@ -121,6 +124,8 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     if trained and dtype != torch.float32 and not isinstance(lm, FSDPModule):
         lm.compute_copies = ComputeCopies(model, dtype)
     lm.calibrate(spec.max_tokens)
+    if trained and remote_class(spec.weights_folder):
+        require_gradients(model, lambda: lm(filler())[0])
     finish_passes(lm)
     if len(set(world.gather(lm.packs))) > 1:
         raise RuntimeError("the ranks disagree on whether the model can be packed")
@@ -186,7 +191,9 @@ def _shard(lm: CausalLM, config: TrainerConfig, world: World, mesh: Mesh, dtype:
         experts = list(filter(layers.expert_layer, lm.modules()))
         shard(experts, mesh.for_split_experts(), config.reshard_experts_after_forward)
     dense = mesh.for_dense_weights()
-    shard(list(blocks_of(lm)), dense, config.reshard_after_forward)
+    # A weight can be in one group only, so blocks that share some, as Zamba's do, are left to the whole model's.
+    shared = shared_parameters(lm)
+    shard([one for one in blocks_of(lm) if shared.isdisjoint(one.parameters())], dense, config.reshard_after_forward)
     shard([lm], dense, reshard=False)
 
 
