@@ -23,6 +23,7 @@ from tests import plain, tiny
 from tests.families import FAMILIES, word_tokenizer
 from tests.generation.serving import ON_GPU, Serving, logprobs_of, versions_of
 from tests.generation.vllm_families import SIZES, kernels_at_hand, save_family
+from tests.published import qwen3_vl_moe
 
 pytestmark = pytest.mark.vllm
 
@@ -41,6 +42,8 @@ def dtype_for(name):
 
 def published(name, tmp_path, dtype):
     """A family's folder, and its publisher's class in plain transformers. In bfloat16 large weights round too much."""
+    if name == "qwen3_vl_moe":
+        return (folder := qwen3_vl_moe(tmp_path / "model")), plain.load(folder)
     settings = {"initializer_range": 0.04} if dtype == "bfloat16" else {}
     twin = folder = save_family(name, tmp_path / "model", **settings)
     if FAMILIES[name].quantize:
@@ -117,7 +120,7 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("name", [*SIZES, *["qwen3_vl_moe"] * (not ON_GPU)])
 def test_every_version_of_a_family_is_served_as_its_publishers_class_computes_it(start, name):
     with start(name) as engine:
         for _ in range(2):

@@ -26,6 +26,7 @@ from forge.training.merging import merge
 from forge.training.world import World
 from tests import plain, tiny
 from tests.families import FAMILIES, word_tokenizer
+from tests.published import qwen3_vl_moe
 from tests.trainers import Trainer
 
 ALONE = World(0, 1, torch.device("cpu"))
@@ -142,13 +143,51 @@ def test_a_run_that_starts_from_an_adapter_exports_in_the_layout_of_its_base():
     assert (tensors_in("own").keys(), files_in("own").keys()) == (tensors_in(start).keys(), files_in(start).keys())
 
 
-def test_a_run_in_bfloat16_exports_frozen_weights_unrounded():
-    tensors, name = tensors_in(start := publish("llama3_2")), "model.norm.weight"
-    save_file(tensors := tensors | {name: torch.rand(64)}, "start/model.safetensors")
-    changed(start, LORA, "trainer.lora.export=merged", "export_dtype=published", dtype="bfloat16")[0].export(
-        Path("own")
-    )
-    assert torch.equal(tensors_in("own")[name], tensors[name])
+@pytest.mark.parametrize("experts", [False, True])
+def test_a_run_in_bfloat16_merges_its_adapters_into_unrounded_weights(experts):
+    """The start is an earlier run's export, in float32, with experts that transformers stacks as it loads them."""
+    changed(publish("moonlight"))[0].export(start := Path("first").absolute())
+    settings = (LORA, f"trainer.lora.experts={experts}", "trainer.lora.export=merged")
+    trainer, config = changed(str(start), *settings, dtype="bfloat16")
+    trainer.export(Path("own"))
+    for name in ["model.norm.weight", *["model.layers.1.mlp.experts.3.up_proj.weight"] * (not experts)]:
+        assert torch.equal(tensors_in("own")[name], tensors_in(start)[name])
+    save_checkpoint(trainer, str(start), config)
+    assert main(["export", "run", "--merge", "--output=merged"]) == 0
+    torch.testing.assert_close(tensors_in("own"), tensors_in("merged"), atol=0, rtol=0)
+
+
+def test_weights_that_are_stored_as_one_and_split_as_they_load_are_merged_once():
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 8, "moe_intermediate_size": 16}
+    config = transformers.AutoConfig.for_model("sarvam_moe", **sizes, num_experts_per_tok=2, pad_token_id=0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("start")
+    tiny.tokenizer().save_pretrained("start")
+    assert any("query_key_value" in name for name in tensors_in("start"))
+    (trainer := changed("start", LORA, "trainer.lora.export=merged")[0]).export(Path("own"))
+    assert_scores_as(trainer, load_published("own")[0])
+
+
+def test_a_tower_whose_weights_are_split_as_they_load_is_carried_over_whole(model_folder):
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    text = transformers.AutoConfig.from_pretrained(model_folder("deepseek_v3"))
+    config = transformers.AutoConfig.for_model("kimi_k25", text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("start")
+    tiny.tokenizer().save_pretrained("start")
+    assert any("wqkv" in name for name in tensors_in("start"))
+    trainer, config = changed("start")
+    save_checkpoint(trainer, "start", config)
+    assert main(["export", "run", "--output=out"]) == 0
+    assert tensors_in("out").keys() == tensors_in("start").keys() and not Path("out/INCOMPLETE.txt").exists()
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+@pytest.mark.parametrize("settings", [(), (LORA, "trainer.lora.experts=true", "trainer.lora.export=merged")])
+def test_experts_that_load_either_way_round_come_out_as_they_were_stored(transposed, settings):
+    tensors = tensors_in(start := qwen3_vl_moe("start", transposed))
+    (trainer := changed(start, *settings)[0]).export(Path("own"))
+    assert {n: t.shape for n, t in tensors_in("own").items()} == {n: t.shape for n, t in tensors.items()}
+    assert_scores_as(trainer, load_published("own")[0])
 
 
 def test_a_float32_model_exports_in_bfloat16_but_for_its_router(model_folder):

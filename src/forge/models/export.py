@@ -55,7 +55,8 @@ class ModelExport:
         self._spec, self._changes, self._model = spec, changes, skeleton(spec, **changes)
         self._absent = weights_of(self._model).keys() - set(given)
         self._stored, self._fault = _starting_tensors(spec, checksum)
-        self._layout = Layout(self._model, self._stored)
+        self._layout = Layout(self._model, self._stored, {name: one.shape for name, one in self._stored.items()})
+        self._added: set[str] = set()
         buffers = dict(self._model.named_buffers())
         self._sensitive = {*_SENSITIVE, *buffers, *(self._model._keep_in_fp32_modules_strict or ())}
         sizes: Counter[torch.dtype] = Counter()
@@ -70,7 +71,7 @@ class ModelExport:
         """What the export would lack, and why."""
         if self._spec.random_seed is not None:
             return None
-        lacking = self._absent - set(self._layout.targets.values())
+        lacking = self._absent - self._layout.held
         parts = sorted({".".join(name.split(".")[:2]) for name in lacking})
         if self._fault and any(map(read_model_config(self._spec.folder).get, MTP_KEYS)):
             parts.append("the multi-token prediction layers")
@@ -97,16 +98,24 @@ class ModelExport:
                     f"the export names its tensors as transformers does, which the publisher may not, as {self._fault}"
                 )
 
-    def exact(self, name: str, held: Tensor) -> Tensor:
-        """A frozen weight as it is stored, if a run that computes in 16 bits holds it rounded."""
-        stored = [self._stored[one] for one in self._layout.renamed.get(name, ())]
-        return stored[0] if stored and isinstance(stored[0], Tensor) else held
+    def left_to_the_files(self, frozen: Weights) -> Weights:
+        """Zeros in place of the weights that the starting files hold, to which `write` adds the stored values.
+
+        A run that computes in 16 bits holds them rounded, and the files may have them in another layout.
+        """
+        for block in by_block(frozen):
+            names = self._layout.as_stored({name: held.to("meta") for name, held in block.items()}).keys()
+            if are_stored := names <= self._stored.keys():
+                self._added |= names
+            # Adding -0.0 changes no bit, not even the sign of a zero.
+            yield from ((name, torch.full_like(held, -0.0) if are_stored else held) for name, held in block.items())
 
     def _converted(self, block: dict[str, Tensor]) -> dict[str, Tensor]:
         tensors, seen = self._layout.as_stored(block), set()
         for name, tensor in tensors.items():
+            value = tensor + self._stored[name][...] if name in self._added else tensor
             # safetensors refuses tied tensors that share their memory.
-            tensors[name] = tensor.to(self._type_of(name, tensor), copy=id(tensor) in seen)
+            tensors[name] = value.to(self._type_of(name, value), copy=id(tensor) in seen)
             seen.add(id(tensor))
         return tensors
 

@@ -55,7 +55,7 @@ def save(
     try:
         if world.rank == 0:
             whole = export.ModelExport(spec, [*map(lora.plain_name, held)], checksum, config.export_dtype)
-            base = ((name, whole.exact(name, tensor) if adapters else tensor) for name, tensor in weights)
+            base = whole.left_to_the_files(weights) if adapters else weights
             whole.write(export.with_adapters(base, adapters, spec, settings), config.chat_template, folder)
     finally:
         deque(weights, maxlen=0)  # No rank is left waiting in a gather, even if the disk is full.
