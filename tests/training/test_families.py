@@ -65,6 +65,12 @@ def test_they_are_the_same_with_the_experts_split(folders):
     check(folders, 2, [(name, GROUPS, "trainer.parallelism.ep=2") for name in published.WITH_EXPERTS])
 
 
+@pytest.mark.actors
+def test_split_experts_load_whichever_way_round_they_are_stored(tmp_path):
+    folders = {turned: [published.qwen3_vl_moe(tmp_path / str(turned), turned)] * 2 for turned in (True, False)}
+    check(folders, 2, [(turned, GROUPS, "trainer.parallelism.ep=2") for turned in folders])
+
+
 @pytest.mark.gpu
 def test_they_are_the_same_on_a_gpu(folders):
     check(folders, 1, [(name, GROUPS) for name in families.FAMILIES], gpu=True)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from transformers.core_model_loading import Transpose
 from transformers.integrations.moe import ExpertsInterface
 
 from forge.config.schema import BackendConfig
@@ -163,7 +166,16 @@ def loading_own_experts(group: dist.ProcessGroup | None) -> Iterator[None]:
                 own = DTensor.from_local(whole.detach().chunk(group.size())[0], mesh, [Shard(0)])
                 setattr(module, key, nn.Parameter(own))
 
-    with nn.modules.module.register_module_module_registration_hook(mark):
+    def transpose_own(step: Any, *args: Any, convert: Any = Transpose.convert, **kwargs: Any) -> Any:
+        """transformers 5.27 compares Qwen3-VL's own experts with the shape of all, and so would always transpose."""
+        if step.check_dims and isinstance(whole := kwargs["model"].get_parameter(kwargs["full_layer_name"]), DTensor):
+            kwargs["model"] = SimpleNamespace(get_parameter=lambda _: whole.to_local())
+        return convert(step, *args, **kwargs)
+
+    with (
+        nn.modules.module.register_module_module_registration_hook(mark),
+        patch.object(Transpose, "convert", transpose_own),
+    ):
         yield
 
 
