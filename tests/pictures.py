@@ -76,11 +76,11 @@ def _write(name, folder, **settings):
     if name.startswith("gemma4"):  # Its smallest image has 630 patches.
         config = json.loads(Path(folder, "config.json").read_text())
         edit(folder, "config.json", {"vision_config": config["vision_config"] | {"position_embedding_size": 64}})
-        _redraw(folder, "position_embedding_table", (2, 64, 32))
+        redraw(folder, "position_embedding_table", (2, 64, 32))
     return str(folder)
 
 
-def _redraw(folder, ending, shape):
+def redraw(folder, ending, shape):
     tensors = published.load_file(path := Path(folder, "model.safetensors"))
     drawn = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16() / 10
     published.save_file(

@@ -1,6 +1,7 @@
 """Whole runs on images."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -27,17 +28,21 @@ def configured(folder, model, **keys):
     return folder / "run.yaml"
 
 
-def assert_first_step_is_the_publishers(run, folder, **settings):
+def seen_in(line):
     known = {Image.of(encoded(one)).digest: one for one in (noise(0), noise(1), looking.plain("red"))}
+    return [known[one["digest"]] for one in line.get("images", ())]
+
+
+def assert_first_step_is_the_publishers(run, folder, **settings):
     model, own, checked = published.load(folder), pictures.processor(folder, **settings), 0
     for line in run.episodes():
         ids, shown = line["prompt_ids"] + line["token_ids"], line.get("images", ())
         places = sum(stop - start for one in shown for start, stop in one["runs"])
         if line["step"] == 1 and ids.count(model.config.image_token_id) == places:  # transformers takes no other.
             mask = [0] * len(line["prompt_ids"]) + line.get("loss_mask", [1] * len(line["token_ids"]))
-            seen = [known[one["digest"]] for one in shown]
             sampled = torch.tensor([value for value in line["logprobs"] if value is not None])
-            torch.testing.assert_close(sampled, pictures.logprobs(model, own, ids, mask, seen), atol=1e-4, rtol=0)
+            wanted = pictures.logprobs(model, own, ids, mask, seen_in(line))
+            torch.testing.assert_close(sampled, wanted, atol=1e-4, rtol=0)
             checked += bool(shown)
     assert checked > 4
     assert all(row["rl_trainer/gen_kl_error"] < 1e-6 for row in run.metrics() if row["step"])
@@ -74,3 +79,38 @@ def test_an_agent_sends_its_rows_image_and_a_later_one(tmp_path):
     assert not run.metrics()[-1]["environment/count_errors"]
     assert {len(line.get("images", ())) for line in run.episodes()} >= {1, 2}
     assert_first_step_is_the_publishers(run, model)
+
+
+def test_a_teacher_sees_the_images_with_its_own_tower(tmp_path):
+    folders = [pictures.write("idefics3", tmp_path / name) for name in ("model", "teacher")]
+    pictures.redraw(folders[1], "patch_embedding.bias", (32,))
+    config = configured(tmp_path, folders[0], teacher=folders[1], steps=1, max_res_tokens=1)
+    with Command(config, tmp_path / "run", program=("-m", "apps.distill.main")) as run:
+        run.finish()
+    models, own, gaps = [*map(published.load, folders)], pictures.processor(folders[0]), []
+    for line in run.episodes():
+        ids, mask = line["prompt_ids"] + line["token_ids"], [0] * len(line["prompt_ids"]) + [1]
+        new, taught = (pictures.logprobs(model, own, ids, mask, seen_in(line)) for model in models)
+        gaps.append(new - taught)
+    kl = torch.cat(gaps).mean().item()
+    assert abs(kl) > 1e-3 and run.metrics()[-1]["distill/kl"] == pytest.approx(kl, abs=1e-5)
+
+
+def test_dpo_and_its_reference_see_the_images(tmp_path):
+    folder, pair = pictures.write("idefics3", tmp_path / "model"), {"chosen": "w8", "rejected": "w9 w10"}
+    noise(0).save(tmp_path / "0.png")
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"prompt": "w7", "image": "0.png"} | pair))
+    config = {"model": folder, "dataset": {"path": str(data)}, "steps": 1, "prompts_per_step": 1}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    with Command(tmp_path / "run.yaml", tmp_path / "run", program=("-m", "apps.dpo.main")) as run:
+        run.finish()
+    model, own, prompt, sums = published.load(folder), pictures.processor(folder), pictures.said(noise(0), "w7"), []
+    start = pictures.inputs(own, [prompt])["input_ids"].shape[1]
+    for answer in pair.values():
+        ids = pictures.inputs(own, [prompt, pictures.said(answer, role="assistant")], prompt=False)["input_ids"][0]
+        sums.append(pictures.logprobs(model, own, ids, torch.arange(len(ids)) >= start, [noise(0)]).sum())
+    margin = 0.1 * (sums[0] - sums[1])
+    (-torch.nn.functional.logsigmoid(margin - margin.detach())).backward()
+    norm = torch.nn.utils.get_total_norm([one.grad for one in model.parameters() if one.grad is not None]).item()
+    last = run.metrics()[-1]
+    assert [last["dpo/loss"], last["rl_trainer/grad_norm"]] == pytest.approx([math.log(2), norm], rel=1e-5)
