@@ -108,6 +108,17 @@ def test_packed_attention_and_its_gradients_equal_eager_attention(case, device, 
     assert_same_with_gradients(output, eager(*tensors, layer, visible_in(batch, layer)), [*tensors, sinks])
 
 
+def test_a_token_that_sees_only_itself_gives_its_query_and_key_no_gradient():
+    """A soft cap takes a CPU to the kernel that a GPU has for float32."""
+    batch = MicroBatch()
+    for _ in range(20):
+        batch.append([0])
+    query, key, value, _ = inputs(20, 20, widths=(64, 64))
+    output = PackedAttention(batch.spans, query.device)(query, key, value, Layer(0.2, softcap=50))
+    output.backward(torch.randn_like(output))
+    assert value.grad.all() and not query.grad.any() and not key.grad.any()
+
+
 @pytest.mark.parametrize(("device", "dtype"), PLACES)
 def test_sinks_are_right_when_every_span_is_one_token(device, dtype):
     """The flash kernel then trades its heads for queries, which the layout of its log-sum-exp must not show."""

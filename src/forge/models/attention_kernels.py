@@ -204,12 +204,13 @@ class Blockwise:
         return _unfolded(_product(weights.flatten(1, 2), value.transpose(0, 1)), len(query)), logsumexp.flatten(0, 1).T
 
     def _unfused_backward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        gradient, query, key, value, output, logsumexp, bias = tensors
+        gradient, query, key, value, _, logsumexp, bias = tensors
         scores = self._scores(query, key)
         weights = (scores + bias).flatten(1, 2).sub_(logsumexp.reshape(len(scores), -1, 1)).exp_()
-        gradient, output, folded = (_folded(tensor, len(scores)) for tensor in (gradient, output, query))
-        mean = (gradient.float() * output).sum(-1, keepdim=True)
-        of_scores = _product(gradient, value.permute(1, 2, 0)).sub_(mean).mul_(weights)
+        gradient, folded = (_folded(tensor, len(scores)) for tensor in (gradient, query))
+        of_scores = _product(gradient, value.permute(1, 2, 0)).mul_(weights)
+        # The sum equals gradient x output, which rounds differently and so would not cancel for a lone key.
+        of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
         if self.softcap is not None:
             of_scores.addcmul_(of_scores, scores.flatten(1, 2).square_(), value=-(self.softcap**-2))
         of_query = _unfolded(_product(of_scores, key.transpose(0, 1)) * self.scale, len(query))
