@@ -316,5 +316,7 @@ def _prepared(model: Any, dtype: torch.dtype) -> Any:
         if parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
     model.apply(widen_saved_buffers)
+    # By default a GPU rounds float32 convolutions, such as a vision tower's patch embedding, to TF32.
+    torch.backends.cudnn.allow_tf32 = False
     # Always in eval mode: dropout would make the trainer's policy differ from the sampler's.
     return model.eval()
