@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+TEST_VLLM := $(VENV)/vllm/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=5 -m vllm
 
 # A run never overwrites another, so a second quick start gets a folder of its own.
 QUICKSTART_DIR := runs/quickstart$(if $(wildcard runs/quickstart),-$(shell date +%Y%m%d-%H%M%S))
@@ -18,11 +19,13 @@ test: lint $(VENV)/.verifiers test-vllm
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) --durations=30 -m "not verifiers and not vllm"
 	$(VENV)/verifiers/bin/python -m pytest tests/environments/test_verifiers.py
 
-# The first call on a machine builds vLLM for the CPU.
+# The first call on a machine builds vLLM for the CPU. An engine that pytest's own process starts leaves files in /dev/shm
+# until pytest ends, so the whole runs, which must leave none, go afterwards.
 test-vllm: setup
 	$(BIN)/python .ci/cpu_vllm.py $(VENV)/vllm
 	$(VENV)/vllm/bin/python -c "import vllm"
-	$(VENV)/vllm/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --durations=10 -m vllm
+	$(TEST_VLLM) --ignore=tests/rollouts --ignore=tests/run
+	$(TEST_VLLM) tests/rollouts tests/run
 
 lint: setup
 	$(BIN)/ruff check .

@@ -81,6 +81,7 @@ def blocks_of_vllm(folder, tokens, nbytes):
     sizes = {
         "max_model_len": tokens,
         "kv_cache_memory_bytes": nbytes,
+        "gpu_memory_utilization": 0.1,  # It sizes nothing here, but this much must be free.
         "max_num_seqs": 2,
         "max_num_batched_tokens": 4096,
     }
