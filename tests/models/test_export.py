@@ -52,7 +52,7 @@ def changed(folder, *settings, **options):
     return trainer, config
 
 
-def save_checkpoint(tensors, folder, config, checksum=None):
+def save_checkpoint(tensors, folder, config, checksum=None, dtype="float32"):
     """`tensors` is a trainer, or the whole tensors of one."""
     (path := Path("run/checkpoints/step_1")).mkdir(parents=True)
     if isinstance(tensors, Trainer):
@@ -62,7 +62,9 @@ def save_checkpoint(tensors, folder, config, checksum=None):
         dcp.save(tensors, checkpoint_id=path, no_dist=True)
     inputs = {"model": folder, "tokenizer": folder, "chat_template": None}
     files = {file.name: disk.Checksum.of(file) for file in path.iterdir()}
-    disk.seal(path, disk.State(1, 1, 0, asdict(config) | inputs, inputs | {"weights": checksum}), [], files)
+    disk.seal(
+        path, disk.State(1, 1, 0, asdict(config) | inputs, inputs | {"weights": checksum}, dtype=dtype), [], files
+    )
     return path
 
 
@@ -195,6 +197,27 @@ def test_a_float32_model_exports_in_bfloat16_but_for_its_router(model_folder):
     wide = [name for name, tensor in tensors_in("own").items() if tensor.dtype != torch.bfloat16]
     assert "model.layers.1.mlp.gate.e_score_correction_bias" in wide and all(".mlp.gate." in name for name in wide)
     assert read("own")["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("settings", "exported"),
+    [((), "bfloat16"), (("export_dtype=float32",), "float32"), ((LORA, "trainer.lora.export=merged"), "float32")],
+)
+def test_a_run_in_bfloat16_exports_the_weights_that_it_computes_with(settings, exported):
+    trainer, config = changed(start := publish("llama3_2"), *settings, dtype="bfloat16")
+    trainer.export(Path("own"))
+    assert {tensor.dtype for tensor in tensors_in("own").values()} == {getattr(torch, exported)}
+    save_checkpoint(trainer, start, config, dtype="bfloat16")
+    assert main(["export", "run", "--merge", "--output=out"]) == 0
+    assert files_in("out") == files_in("own") and read("own")["torch_dtype"] == exported
+
+
+@pytest.mark.parametrize(("configured", "exported"), [("bfloat16", "bfloat16"), ("auto", "float32")])
+def test_a_checkpoint_that_notes_no_dtype_exports_by_its_config_or_says_so(configured, exported, caplog):
+    trainer, config = changed(start := publish("llama3_2"), f"trainer.dtype={configured}")
+    save_checkpoint(trainer, start, config, dtype=None)
+    assert main(["export", "run", "--output=out"]) == 0
+    assert read("out")["torch_dtype"] == exported and ("--dtype bfloat16" in caplog.text) == (configured == "auto")
 
 
 def test_a_tied_head_that_is_stored_is_trained_with_its_embedding():

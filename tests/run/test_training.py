@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from forge.cli import main
 from forge.cluster.hosts import usable_gpus
 from forge.rl.types import Group, Prompt
 from tests import plain, tiny
@@ -113,6 +114,16 @@ def test_at_age_zero_the_trainer_agrees_with_the_sampler(on_policy, with_experts
         assert max(row["rl_trainer/gen_kl_error"] for row in rows) < 1e-6
         assert rows[0]["rl_trainer/kl"] < 1e-9 < 1e-3 < rows[-1]["rl_trainer/kl"]
         assert all(set(episode["policy_versions"]) == {episode["step"] - 1} for episode in run.episodes())
+
+
+def test_updates_that_bfloat16_hides_from_a_run_are_not_in_its_export(config, tmp_path):
+    overrides = ("trainer.dtype=bfloat16", "trainer.optimizer.lr=1e-5", "steps=2", "eval.path=null")
+    folder = Command(config, tmp_path / "run", *overrides).finish().folder
+    assert json.loads((folder / "checkpoints/step_2/state.json").read_text())["dtype"] == "bfloat16"
+    assert main(["export", str(folder), "--dtype=float32", f"--output={tmp_path / 'masters'}"]) == 0
+    masters, exported = (plain.load(one).state_dict() for one in (tmp_path / "masters", folder / "model"))
+    assert not any(torch.equal(exported[name], one) for name, one in masters.items())
+    assert all(torch.equal(exported[name], one.bfloat16().float()) for name, one in masters.items())
 
 
 def test_plain_transformers_replays_the_whole_run_from_its_rollouts(on_policy, model_folder):

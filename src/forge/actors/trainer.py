@@ -126,13 +126,14 @@ class TrainerActor(ForgeActor):
             await self._in_thread(self._trainer.export, folder)
 
     @concurrent_endpoint
-    async def describe_checkpoint(self, version: int) -> tuple[int, int, dict[str, str | None]]:
-        """This rank's bytes, and `State.skipped_in_a_row` and `State.inputs`."""
+    async def describe_checkpoint(self, version: int) -> tuple[int, int, dict[str, str | None], str]:
+        """This rank's bytes, and `State.skipped_in_a_row`, `State.inputs` and `State.dtype`."""
         async with self._weights_in_use:
             size = sum(shard.tensor.nbytes for shard in await self._state(version))
             template = self._config.chat_template and str(expanded(self._config.chat_template).absolute())
             inputs = {"model": self._spec.folder, "tokenizer": self._spec.tokenizer_folder, "chat_template": template}
-            return size, self._trainer.skipped_in_a_row, inputs | {"weights": self._trainer.starting_checksum}
+            inputs["weights"] = self._trainer.starting_checksum
+            return size, self._trainer.skipped_in_a_row, inputs, self._spec.dtype
 
     @concurrent_endpoint
     async def stage_checkpoint(self, version: int) -> None:

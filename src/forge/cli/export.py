@@ -108,9 +108,9 @@ def _export(source: disk.Checkpoint, output: Path, merge: bool, dtype: str | Non
     stored = config.get("trainer", {}).get("lora", {})
     lora = LoraConfig(**stored | {"export": "merged" if merge else "adapter"})
     spec, template = _inputs(source.state, with_weights=merge and bool(lora.rank))
-    if dtype not in (None, "float32") and lora.rank and not merge and not spec.is_merged:
+    if dtype not in (None, "auto", "float32") and lora.rank and not merge and not spec.is_merged:
         raise InputError(f"--dtype {dtype} is for whole weights, and an adapter is always float32; add --merge")
-    dtype = dtype or config.get("export_dtype", "float32")
+    dtype = dtype or config.get("export_dtype", "auto")
     earlier = InputDigests.parse(source.state.digests)
     had_images = any(Path(path).name in PROCESSOR_FILES for path in earlier.model or ())
     files = ModelFiles.of(spec.folder, spec.tokenizer_folder, not template, spec.trust_remote_code, had_images)

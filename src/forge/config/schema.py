@@ -27,7 +27,7 @@ _NAME = r"\w[\w-]*"
 REASONING_GYM = "reasoning_gym"
 """The prefix of a path, before its colon, and the reward that such data has by default."""
 VERIFIERS_PREFIX, _VERIFIERS_AGENT = "verifiers:", "forge.environments.verifiers_env.agent:play"
-EXPORT_DTYPES = ("float32", "published", "bfloat16")
+EXPORT_DTYPES = ("auto", "bfloat16", "float32", "published")
 
 
 @dataclass
@@ -623,8 +623,8 @@ class TrainingConfig:
     trainer: TrainerConfig = key(TrainerConfig)
     recovery: RecoveryConfig = key(RecoveryConfig, may_change=True)
     checkpoint: CheckpointConfig = key(CheckpointConfig, may_change=True)
-    export_dtype: str = key("float32", EXPORT_DTYPES, may_change=True)
-    """The type of exported whole weights. `published` is the starting model's: half the size, but rounded."""
+    export_dtype: str = key("auto", EXPORT_DTYPES, may_change=True)
+    """The type of exported whole weights. `auto` is `trainer.dtype`, and float32 for merged LoRA."""
     metric_logging: dict[str, Any] = key(lambda: {"console": {}}, may_change=True)
     """`console`, `tensorboard` and `wandb`, each with its options; false turns one off."""
     gates: list[str] = key(list, may_change=True)

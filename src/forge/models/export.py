@@ -42,6 +42,15 @@ def skeleton(spec: ModelSpec, **changes: Any) -> Any:
     return model.float()
 
 
+def chosen_dtype(asked: str, computed: str, config: LoraConfig) -> str:
+    """Settles an `export_dtype` of `auto`, for a run that has computed in the dtype `computed`.
+
+    A run in bfloat16 trains and evaluates its master weights as they round. What rounding hides never met the loss, and
+    can make a far worse model. An adapter is different: the trainer applies all of it, and rounding would undo most.
+    """
+    return asked if asked != "auto" else "float32" if config.rank else computed
+
+
 class ModelExport:
     """Joins a run's weights with the starting model's other tensors, and writes them as that model is stored."""
 
@@ -50,7 +59,7 @@ class ModelExport:
     ) -> None:
         """`given` names the run's weights. `checksum` is that of the starting weights, if it is known.
 
-        `dtype` is a value of `export_dtype`, and `changes` are made to the config.
+        `dtype` is a value of `export_dtype` other than `auto`, and `changes` are made to the config.
         """
         self._spec, self._changes, self._model = spec, changes, skeleton(spec, **changes)
         self._absent = weights_of(self._model).keys() - set(given)

@@ -159,7 +159,7 @@ class Checkpoints:
         return bool(self._config.checkpoint.keep) and self.newest != step
 
     async def _prepare(self, step: int, groups: Sequence[Group]) -> disk.State:
-        sizes, skipped, inputs = zip(*await self._ask("describe_checkpoint", step), strict=True)
+        sizes, skipped, inputs, dtypes = zip(*await self._ask("describe_checkpoint", step), strict=True)
         self._root.mkdir(exist_ok=True)
         await _in_thread(disk.clear_partial, self._root)
         needed = int(1.1 * (sum(sizes) + _json_bytes(groups))) + _SPARE_BYTES
@@ -169,7 +169,8 @@ class Checkpoints:
                 f"it needs {needed / 1e6:,.0f} MB, and the disk of {self._root} has {free / 1e6:,.0f} MB free"
             )
         template = self._config.chat_template and read_chat_template(self._config.chat_template)
-        return disk.State(step, step, skipped[0], stored(self._config), inputs[0], asdict(self._digests), template)
+        config, digests = stored(self._config), asdict(self._digests)
+        return disk.State(step, step, skipped[0], config, inputs[0], digests, template, dtypes[0])
 
     def _make_room(self, needed: int) -> None:
         """Remove early the checkpoints that this save would remove, if that lets it fit. The newest always stays."""

@@ -30,6 +30,7 @@ from forge.config.schema import LoraConfig
 from forge.errors import InputError, RunError
 from forge.models import export, lora
 from forge.models.loading import by_block, load_model, weights_of
+from forge.observability import notice
 from forge.training.checkpoint_format import INDEX, Checkpoint, Checksum, Damaged, find_damage
 from forge.training.outputs import without_frozen_towers
 from forge.training.world import World
@@ -254,6 +255,10 @@ def export_checkpoint(
         given = {name: tensor for name, tensor in weights_of(model).items() if reader.holds(MODEL + name)}
         given |= without_frozen_towers(model.requires_grad_(False), weights_of(model))
         weights = _read(reader, given)
+    computed = source.state.dtype or source.state.config.get("trainer", {}).get("dtype", "auto")
+    if (dtype := export.chosen_dtype(dtype, computed, config)) == "auto":
+        notice("this checkpoint does not note its dtype; if the trainer had a GPU, export it with --dtype bfloat16")
+        dtype = "float32"
     whole = export.ModelExport(spec, given, None if accept else checksum, dtype)
     # Release 0.1 noted no checksum, and its checkpoints export without the starting weights.
     if whole.gap and checksum and not accept:

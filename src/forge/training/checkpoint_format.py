@@ -59,6 +59,8 @@ class State:
     """The digests of the user's code and the data that it was trained with."""
     chat_template: str | None = None
     """The text of the config's `chat_template`, as the file may be edited before an export."""
+    dtype: str | None = None
+    """What the trainer computed in. Release 0.1 did not note it."""
 
     def require_weights(self, checksum: str, folder: str) -> None:
         """What was trained would fit the frozen weights of any model of the same shape."""

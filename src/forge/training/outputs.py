@@ -54,7 +54,8 @@ def save(
     weights = ((lora.plain_name(name), tensor) for name, tensor in gathered(model, world, held))
     try:
         if world.rank == 0:
-            whole = export.ModelExport(spec, [*map(lora.plain_name, held)], checksum, config.export_dtype)
+            dtype = export.chosen_dtype(config.export_dtype, spec.dtype, settings)
+            whole = export.ModelExport(spec, [*map(lora.plain_name, held)], checksum, dtype)
             base = whole.left_to_the_files(weights) if adapters else weights
             whole.write(export.with_adapters(base, adapters, spec, settings), config.chat_template, folder)
     finally:
