@@ -3,7 +3,7 @@
     python -m benchmarks.circles FOLDER [model=...] [key=value ...]
 
 It prints one JSON object. Both models answer greedily, on the held-out pictures. The starting model's processor is
-given the run's settings, and the export's is loaded as it is.
+given the run's settings, and the export's is loaded as it is. Each model computes in the type of its own files.
 """
 
 import argparse
@@ -32,13 +32,13 @@ BATCH = 32
 def accuracy(name: str, rows: list[dict[str, Any]], max_tokens: int, settings: dict[str, Any]) -> float:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     processor = AutoProcessor.from_pretrained(name, **settings)
-    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).to(device)
+    model = AutoModelForImageTextToText.from_pretrained(name).to(device)
     scores, rest = [], iter(rows)
     while batch := list(islice(rest, BATCH)):  # All prompts have one length.
         chats = [[{"role": "user", "content": _parts(row)}] for row in batch]
         inputs = processor.apply_chat_template(
             chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        ).to(device)
+        ).to(device, model.dtype)
         ids = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)[:, inputs["input_ids"].shape[1] :]
         texts = processor.batch_decode(ids, skip_special_tokens=True)
         scores += [count_reward(row["prompt"], text, row["target"]) for row, text in zip(batch, texts, strict=True)]
