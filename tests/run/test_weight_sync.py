@@ -95,6 +95,7 @@ def test_a_host_that_claims_rdma_and_fails_the_probe_falls_back_unless_it_was_de
 def on_policy(config, folder, transport, delta, flags):
     # In bfloat16 and at this rate some weights change in each step, and most do not.
     settings = ("max_policy_age=0", "loss.beta=0", "trainer.dtype=bfloat16", "trainer.optimizer.lr=1e-4")
+    settings += ("export_dtype=float32",)
     channel = (f"weight_sync.transport={transport}", f"weight_sync.delta={delta}")
     return Command(config, folder, *settings, *channel, env={"CUDA_VISIBLE_DEVICES": ""} | flags).finish()
 

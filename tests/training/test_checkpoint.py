@@ -120,6 +120,12 @@ def test_the_state_of_ranks_on_a_gpu_is_saved_and_loaded(model_folder, tmp_path)
         assert {shard.tensor.item() for name, shard in later.items() if name.endswith(".step")} == {2}
 
 
+@pytest.mark.parametrize("before", ["bfloat16", "float32", None])
+def test_a_run_in_bfloat16_that_resumes_in_float32_gets_a_warning(model_folder, caplog, before):
+    trainer_of(ALONE, model_folder()).resume_from(disk.State(1, 1, 0, {}, {}, dtype=before))
+    assert ("set trainer.dtype=bfloat16" in caplog.text) == (before == "bfloat16")
+
+
 def test_a_step_seeds_torch_whatever_came_before(model_folder):
     trainer = trainer_of(ALONE, model_folder())
 

@@ -213,6 +213,11 @@ class Trainer:
 
     def resume_from(self, state: State) -> None:
         """Refuse other starting weights if the passes use them. Otherwise only the export needs the first ones."""
+        if (state.dtype, self._spec.dtype) == ("bfloat16", "float32") and not self._config.trainer.lora.rank:
+            notice(
+                f"step {state.step} was trained in bfloat16, and in float32 its weights may score far worse; "
+                "set trainer.dtype=bfloat16 to go on with the same model"
+            )
         if self.starting_checksum:
             if self._config.trainer.lora.rank or (self._spec.vision == "frozen" and towers_of(self.lm.model)):
                 state.require_weights(self.starting_checksum, self._spec.folder)
