@@ -50,7 +50,7 @@ class ModelSpec:
     """The longest prompt and response together."""
     random_seed: int | None = None
     """Draw the weights from this seed instead of loading them."""
-    synced_adapter: LoraConfig | None = None
+    synced_adapter: LoraConfig | None = field(default=None, hash=False)
     """The adapter, if a version holds nothing else. The policy then loads the starting weights itself."""
     fixed_rope: bool = True
     """LongRoPE's factors follow `max_tokens` and not each sequence's length, as they must under a KV cache."""
