@@ -26,7 +26,7 @@ from forge.models import lora
 from forge.models.causal_lm import CausalLM
 from forge.models.compiling import compile_model
 from forge.models.device import ComputeCopies
-from forge.models.gradients import require_gradients, use_idle_experts
+from forge.models.gradients import always_use_all_of, require_gradients, use_idle_experts
 from forge.models.loading import blocks_of, empty_model, give_weights, load_hf_config, remote_class, shared_parameters
 from forge.models.packing import filler
 from forge.models.towers import freeze_untrained_towers
@@ -137,6 +137,8 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     for index, block in enumerate(blocks_of(lm)) if trained else ():
         # transformers' own switch works only in training mode, which would turn dropout on.
         block.forward = partial(_checkpointed, lm, index, block.forward, config.offload.activations)
+        if not lm.packs:  # RWKV leaves its decay unused in a sequence of one token, such as a filler.
+            always_use_all_of(block)
     return lm
 
 
