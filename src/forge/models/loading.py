@@ -77,7 +77,7 @@ def _draw(path: str, module: nn.Module, owner: Any, receive: Receiver) -> None:
 
 def _read(spec: ModelSpec, config: Any, dtype: torch.dtype, receive: Receiver) -> None:
     refuse_adapter(folder := spec.weights_folder)
-    tensors = stored_tensors(folder, dtype)
+    tensors = stored_tensors(folder, dtype, as_slices=True)
     with _handing_over(receive), _loading_used_parts(spec) as unused:
         model, report = model_class(config, spec.trust_remote_code).from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True

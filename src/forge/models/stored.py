@@ -68,10 +68,11 @@ def _fp4_pairs() -> Tensor:
     return torch.tensor([[low, high] for high in _E2M1 for low in _E2M1], dtype=torch.float32, device="cpu")
 
 
-def stored_tensors(folder: str, dtype: torch.dtype = torch.float32) -> dict[str, Tensor | Dequantized]:
+def stored_tensors(folder: str, dtype: torch.dtype = torch.float32, as_slices: bool = False) -> dict[str, Any]:
     """Every weight in `folder`, by the name that it would have in an unquantized checkpoint. `tensor[...]` reads one.
 
     The files are only mapped into memory. Quantized weights come in `dtype`, with their scales applied and not listed.
+    The others are tensors, or `as_slices` the slices of safetensors, which transformers reads one at a time.
     """
     if not (weights := list_weights(folder, read_model_config(folder))):
         return {**_pickled(Path(folder))}
@@ -80,10 +81,12 @@ def stored_tensors(folder: str, dtype: torch.dtype = torch.float32) -> dict[str,
     def mapped(entry: Entry) -> Tensor:
         return opened(entry.path).get_tensor(entry.name)
 
-    return {
-        name: mapped(one) if isinstance(one, Entry) else Dequantized(one, mapped(one.codes), mapped(one.scales), dtype)
-        for name, one in weights.items()
-    }
+    def weight(one: Entry | Quantized) -> Any:
+        if isinstance(one, Quantized):
+            return Dequantized(one, mapped(one.codes), mapped(one.scales), dtype)
+        return opened(one.path).get_slice(one.name) if as_slices else mapped(one)
+
+    return {name: weight(one) for name, one in weights.items()}
 
 
 def _pickled(folder: Path) -> dict[str, Tensor]:
