@@ -25,6 +25,7 @@ from forge.config.paths import following
 from forge.controller.replica import ReplicaFailure
 from forge.data.rows import Row
 from forge.errors import InputError
+from forge.images import Image, PlacedImage
 from forge.observability import metrics
 from forge.observability.sinks import JsonLinesSink
 from forge.rl.types import Batch, Group, Sample
@@ -79,7 +80,8 @@ def example(kind):
     if origin in (tuple, list, frozenset):
         return origin(example(argument) for argument in arguments if argument is not ...)
     if kind is Sample:
-        return replace(GROUPS[0].samples[0], routing=(np.ones((15, 2, 2), np.uint8),))
+        images = (PlacedImage(example(Image), ((0, 1), (2, 3))),)
+        return replace(GROUPS[0].samples[0], routing=(np.ones((15, 2, 2), np.uint8),), images=images)
     if is_dataclass(kind):
         return kind(**{name: example(own) for name, own in get_type_hints(kind).items()})
     if isinstance(kind, type) and issubclass(kind, Enum):
@@ -91,7 +93,7 @@ def test_every_field_of_a_group_comes_back_or_the_group_is_refused():
     group = example(Group)
     loaded = load_group(dump_group(group))
     assert loaded == group and asdict(loaded.prompt) == asdict(group.prompt)
-    assert [one.name for one in fields(Sample)] == ["token_ids", "loss_mask", "values", "routing"]
+    assert [one.name for one in fields(Sample)] == ["token_ids", "loss_mask", "values", "routing", "images"]
     odd = replace(group.prompt.row, columns={"odd": object()})
     with pytest.raises(TypeError, match="the type object cannot be stored"):
         dump_group(replace(group, prompt=replace(group.prompt, row=odd)))

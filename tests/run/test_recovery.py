@@ -16,6 +16,7 @@ from tests.run.command import SAMPLE_REWARDS, Command
 pytestmark = pytest.mark.actors
 
 PACED = (f"rewards=[{SAMPLE_REWARDS}:unhurried]", "services.reward_actor.threads=1", "eval.every=7")
+PACED += ("max_idle_steps=null",)  # While a replica restarts, the model may learn all that there is to learn.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
