@@ -331,3 +331,14 @@ def test_a_checkpoint_of_the_class_that_release_0_1_loaded_resumes_and_exports(f
         save_checkpoint({name: t + 1 if name.endswith(".step") else t for name, t in tensors.items()}, start, config)
         with pytest.raises(InputError, match="does not fit the model"):
             checkpoint.load(path, trainer.state())
+
+
+@pytest.mark.parametrize("settings", [(), (LORA, "trainer.lora.export=merged")], ids=["whole", "merged"])
+def test_a_model_that_rescales_its_weights_in_eval_mode_is_exported_without_that(model_folder, settings):
+    start = model_folder("rwkv", rescale_every=1)
+    trainer, config = changed(start, *settings)
+    trainer.export(Path("own"))
+    save_checkpoint(trainer, start, config)
+    assert main(["export", "run", "--output=later", *["--merge"] * bool(settings)]) == 0
+    for folder in ("own", "later"):
+        assert_scores_as(trainer, load_published(folder)[0])

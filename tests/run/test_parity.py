@@ -41,6 +41,13 @@ def test_so_does_a_difference_that_only_long_sequences_show(config, model_folder
     assert "do not compute the same model" in run.err and "after 240 tokens" in run.err
 
 
+@pytest.mark.large
+def test_a_model_that_rescales_its_weights_in_eval_mode_is_sampled_as_it_is_trained(config, model_folder, tmp_path):
+    model = f"model={model_folder('rwkv', rescale_every=1)}"
+    run = Command(config, tmp_path, *SHORT, model, "steps=2", "max_policy_age=0").finish()
+    assert max(value for row in run.metrics()[1:] for key, value in row.items() if "gen_kl_error" in key) < 1e-6
+
+
 def test_a_policy_that_is_sure_of_all_tokens_but_one_passes_in_bfloat16(model_folder, tmp_path):
     """As training leaves it: a toss-up and then a fixed phrase. The sampler is transformers in float32."""
     torch.manual_seed(0)

@@ -22,7 +22,7 @@ from forge.config.schema import LoraConfig
 from forge.errors import InputError, RunError
 from forge.models import lora, side_files
 from forge.models.layout import Layout
-from forge.models.loading import MTP_KEYS, by_block, give_weights, load_hf_config, model_class, weights_of
+from forge.models.loading import MTP_KEYS, by_block, give_weights, load_hf_config, model_class, stored_scale, weights_of
 from forge.models.stored import stored_tensors
 from forge.observability import notice
 
@@ -122,7 +122,8 @@ class ModelExport:
     def _converted(self, block: dict[str, Tensor]) -> dict[str, Tensor]:
         tensors, seen = self._layout.as_stored(block), set()
         for name, tensor in tensors.items():
-            value = tensor + self._stored[name][...] if name in self._added else tensor
+            value = tensor if (scale := stored_scale(self._model.config, name)) == 1 else tensor * scale
+            value = value + self._stored[name][...] if name in self._added else value
             # safetensors refuses tied tensors that share their memory.
             tensors[name] = value.to(self._type_of(name, value), copy=id(tensor) in seen)
             seen.add(id(tensor))

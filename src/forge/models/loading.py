@@ -271,7 +271,21 @@ def load_model(spec: ModelSpec, dtype: torch.dtype) -> Any:
     model = empty_model(replace(spec, dtype=str(dtype).removeprefix("torch.")), torch.device("cpu"))
     own = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
     give_weights(spec, model.config, dtype, lambda name, tensor: name in own and own[name].copy_(tensor))
+    return rescaled(model)
+
+
+def rescaled(model: Any) -> Any:
+    """RWKV divides some weights in place in its first pass in eval mode. Every role must hold them alike."""
+    if hasattr(model.base_model, "_rescale_layers"):
+        model.base_model._rescale_layers()
     return model
+
+
+def stored_scale(config: Any, name: str) -> int:
+    """What `rescaled` has divided a weight by."""
+    every = getattr(config, "rescale_every", 0)
+    found = re.fullmatch(r"rwkv\.blocks\.(\d+)\.(attention\.output|feed_forward\.value)\.weight", name)
+    return 2 ** (int(found[1]) // every) if found and every > 0 else 1
 
 
 def empty_model(spec: ModelSpec, device: torch.device) -> Any:

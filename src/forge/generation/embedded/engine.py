@@ -16,7 +16,7 @@ from forge.generation.embedded.sampling import Generation
 from forge.generation.engine import Request, require_recording, require_weights, stop_strings_for
 from forge.models.causal_lm import CausalLM
 from forge.models.compiling import compile_model
-from forge.models.loading import empty_model, load_model, weights_of
+from forge.models.loading import empty_model, load_model, rescaled, weights_of
 from forge.models.lora import adapters_of, add_adapters
 from forge.moe.replay import experts_modules, recording
 from forge.rl.types import Completion
@@ -137,7 +137,7 @@ class TorchEngine:
 def _starting_model(spec: ModelSpec, device: torch.device) -> Any:
     """The model at the start, which lacks the values that each version brings."""
     if not spec.synced_adapter:
-        return empty_model(spec, device)
+        return rescaled(empty_model(spec, device))
     model = load_model(spec, dtype := getattr(torch, spec.dtype))
     add_adapters(model, spec.synced_adapter, dtype)
     return model.to(device)
