@@ -70,5 +70,5 @@ $(VENV)/.verifiers: $(VENV)/.dev
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo $(VENV)/verifiers/lib/*/site-packages)/dev.pth"
 	grep -v '^openai==' constraints.txt > $(VENV)/verifiers/constraints.txt
-	$(VENV)/verifiers/bin/python -m pip install -c $(VENV)/verifiers/constraints.txt "verifiers>=0.4,<0.5"
+	$(VENV)/verifiers/bin/python -m pip install -c $(VENV)/verifiers/constraints.txt -e ".[verifiers]"
 	touch $@
