@@ -33,6 +33,9 @@ LONG_PROMPT = tuple(7 + index * index % 251 for index in range(700))
 # vLLM caches the states of Mamba-2 with a Triton kernel.
 HYBRIDS = ["qwen3_5", *["nemotron3_nano"] * ON_GPU]
 LIMITS = {"float32": 1e-4, "bfloat16": 0.03}
+# In bfloat16 rounding decides close choices of experts, which puts transformers itself up to 0.08 from its float32.
+# So on a GPU every token of these takes all experts. Whole runs compare their choices with the trainer's.
+ALL_EXPERTS = {"qwen3_5_moe": {"num_experts_per_tok": 8}, "gemma4_moe": {"top_k_experts": 8}} if ON_GPU else {}
 
 
 def dtype_for(name):
@@ -44,7 +47,7 @@ def published(name, tmp_path, dtype):
     """A family's folder, and its publisher's class in plain transformers. In bfloat16 large weights round too much."""
     if name == "qwen3_vl_moe":
         return (folder := qwen3_vl_moe(tmp_path / "model")), plain.load(folder)
-    settings = {"initializer_range": 0.04} if dtype == "bfloat16" else {}
+    settings = {"initializer_range": 0.04, **ALL_EXPERTS.get(name, {})} if dtype == "bfloat16" else {}
     twin = folder = save_family(name, tmp_path / "model", **settings)
     if FAMILIES[name].quantize:
         twin = save_family(name, tmp_path / "twin", quantized=False, **settings)

@@ -30,9 +30,11 @@ def test_each_image_and_each_version_has_its_own_logprobs(tmp_path, settings):
             for name, weight in model.named_parameters():
                 weight.copy_((weight + 0.1 * (".vision_model" in name) * torch.randn_like(weight)).bfloat16())
             serving.run(serving.send(weights_of(model)))
-            drawn = [one.sample for ids in prompts for one in serving.generate(Request(ids, 3, 4))[0]]
-            samples = [one for one in drawn if model.config.image_token_id not in one.target_ids]
-            assert len(samples) > 6
-            for sample in samples:
-                wanted = pictures.sample_logprobs(model, own, sample)
-                torch.testing.assert_close(torch.tensor(sample.values["logprobs"]), wanted, atol=TOLERANCE, rtol=0)
+            for ids in prompts:
+                # transformers would take a sampled image token for the place of an image.
+                drawn = [one.sample for one in serving.generate(Request(ids, 12, 4))[0]]
+                samples = [one for one in drawn if model.config.image_token_id not in one.target_ids]
+                assert len(samples) >= 3
+                for sample in samples:
+                    wanted = pictures.sample_logprobs(model, own, sample)
+                    torch.testing.assert_close(torch.tensor(sample.values["logprobs"]), wanted, atol=TOLERANCE, rtol=0)

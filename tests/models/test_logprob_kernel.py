@@ -28,12 +28,11 @@ def with_gradient(function, logits, targets, scale, weights):
 @pytest.mark.parametrize(("vocabulary", "scale"), [(7, 1.0), (8192, 0.125), (20_011, 1 / 0.7)])
 def test_values_and_gradients_equal_float64(dtype, vocabulary, scale):
     torch.manual_seed(0)
-    with DEVICE:
-        # Flat, ordinary and peaked rows; then ones whose largest logit rises in every tile, or is far from 0.
-        logits = torch.randn(6, vocabulary) * torch.tensor([0, 3, 30, 1, 1, 1])[:, None]
-        logits[3:] += torch.stack([torch.linspace(*ends, vocabulary) for ends in ((0, 9), (-200, -200), (200, 200))])
-        targets = torch.tensor([0, vocabulary - 1, *logits[2:].argmax(-1)[:2], 3, 5])
-        inputs = (logits.to(dtype), targets, scale, torch.randn(2, 6))
+    # Flat, ordinary and peaked rows; then ones whose largest logit rises in every tile, or is far from 0.
+    logits = torch.randn(6, vocabulary) * torch.tensor([0, 3, 30, 1, 1, 1])[:, None]
+    logits[3:] += torch.stack([torch.linspace(*ends, vocabulary) for ends in ((0, 9), (-200, -200), (200, 200))])
+    targets = torch.tensor([0, vocabulary - 1, *logits[2:].argmax(-1)[:2], 3, 5])
+    inputs = (logits.to(DEVICE, dtype), targets.to(DEVICE), scale, torch.randn(2, 6, device=DEVICE))
     (scores, gradient), (exact, exact_gradient) = (
         with_gradient(f, *inputs) for f in (logprobs_and_entropy, in_float64)
     )
