@@ -49,7 +49,7 @@ def engine_arguments(
         **device_defaults(engine, max_batch_size),
         **engine_args,
     }
-    if sizes := _sizes_of_full_attention(spec):
+    if sizes := _sizes_of_gemma4(spec):
         own = dict(engine_args.get("hf_overrides") or {})
         nested = "text_config" in read_model_config(spec.folder)
         arguments["hf_overrides"] = own | {"text_config": sizes | own.get("text_config", {})} if nested else sizes | own
@@ -71,13 +71,15 @@ def _check_family(model_type: str) -> None:
         raise InputError(f"vLLM {vllm.__version__} cannot serve {model_type} {cause}; set policy.engine=torch")
 
 
-def _sizes_of_full_attention(spec: ModelSpec) -> dict[str, Any]:
-    """vLLM 0.26 reads Gemma 4's from keys that transformers 5.17 has replaced with a config for each layer."""
+def _sizes_of_gemma4(spec: ModelSpec) -> dict[str, Any]:
+    """vLLM 0.26 reads keys that transformers 5.17 has replaced with a config for each layer."""
     if read_model_config(spec.folder).get("model_type") != "gemma4_text":
         return {}
     text = load_hf_config(spec).get_text_config()
     layer = text.per_layer_config[text.layer_types.index("full_attention")]
     sizes = {"global_head_dim": layer.head_dim, "num_global_key_value_heads": layer.num_key_value_heads}
+    if text.enable_moe_block:  # Its recorder of routed experts reads the key that other families have.
+        sizes["num_experts_per_tok"] = text.top_k_experts
     return sizes | {"allow_global_per_layer_attribute_access": True}
 
 
