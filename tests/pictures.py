@@ -44,10 +44,10 @@ SEEING = {
 }
 
 
-def write(name, folder):
+def write(name, folder, **settings):
     if name == "idefics3":
         return _as_idefics3(folder)
-    return _write(name, folder)
+    return _write(name, folder, **settings)
 
 
 def _as_idefics3(folder):
@@ -62,6 +62,8 @@ def _as_idefics3(folder):
 def _write(name, folder, **settings):
     tokens, written, of_images, own = SEEING[name]
     words = [*tiny.WORDS, *_TILES, "<end_of_utterance>"]
+    if name == "gemma3":  # It puts blank lines around an image, and vLLM looks their tokens up.
+        words += ["\n" * count for count in range(1, 5)]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(words[len(tiny.WORDS) :])
@@ -75,7 +77,8 @@ def _write(name, folder, **settings):
     edit(folder, "processor_config.json", own)
     if name.startswith("gemma4"):  # Its smallest image has 630 patches.
         config = json.loads(Path(folder, "config.json").read_text())
-        edit(folder, "config.json", {"vision_config": config["vision_config"] | {"position_embedding_size": 64}})
+        sizes = {"position_embedding_size": 64, "default_output_length": 70}
+        edit(folder, "config.json", {"vision_config": config["vision_config"] | sizes})
         redraw(folder, "position_embedding_table", (2, 64, 32))
     return str(folder)
 

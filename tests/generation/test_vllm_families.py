@@ -15,14 +15,13 @@ from packaging.version import Version
 from forge.errors import InputError
 from forge.generation.engine import Request
 from forge.generation.spec import EngineSpec
-from forge.models.loading import empty_model, weights_of
 from forge.weights.buckets import Shard
 from forge.weights.manifest import WeightsError
 from forge.weights.shared_memory import SharedMemoryChannel
 from tests import plain, tiny
 from tests.families import FAMILIES, word_tokenizer
 from tests.generation.serving import ON_GPU, Serving, logprobs_of, versions_of
-from tests.generation.vllm_families import SIZES, kernels_at_hand, save_family
+from tests.generation.vllm_families import SIZES, dtype_for, kernels_at_hand, save_family, version_of
 from tests.published import qwen3_vl_moe
 
 pytestmark = pytest.mark.vllm
@@ -36,11 +35,6 @@ LIMITS = {"float32": 1e-4, "bfloat16": 0.03}
 # In bfloat16 rounding decides close choices of experts, which puts transformers itself up to 0.08 from its float32.
 # So on a GPU every token of these takes all experts. Whole runs compare their choices with the trainer's.
 ALL_EXPERTS = {"qwen3_5_moe": {"num_experts_per_tok": 8}, "gemma4_moe": {"top_k_experts": 8}} if ON_GPU else {}
-
-
-def dtype_for(name):
-    """vLLM's gated delta net has no kernels for float32."""
-    return "bfloat16" if ON_GPU or name.startswith("qwen3_5") else "float32"
 
 
 def published(name, tmp_path, dtype):
@@ -60,15 +54,6 @@ def published(name, tmp_path, dtype):
 def move(model):
     for parameter in model.parameters():
         parameter.copy_((parameter + 0.03 * torch.randn_like(parameter)).bfloat16())
-
-
-def version_of(model, spec):
-    """The tensors that a trainer would send."""
-    own = weights_of(model)
-    return {
-        name: own[name].detach().to(like.dtype)
-        for name, like in weights_of(empty_model(spec, torch.device("meta"))).items()
-    }
 
 
 class InProcess:

@@ -1,40 +1,75 @@
 """vLLM's log-probs after images, against plain transformers."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 
 from forge.data.messages import with_own_images
 from forge.data.rows import Row
 from forge.data.tokenizer import encode_prompt, load_run_tokenizer
+from forge.errors import InputError
 from forge.generation.engine import Request
-from forge.models.loading import weights_of
 from tests import pictures, published, tiny
-from tests.generation.serving import TOLERANCE, Serving
+from tests.generation.serving import ON_GPU, Serving
+from tests.generation.vllm_families import SIZES, dtype_for, kernels_at_hand, version_of
 from tests.pictures import noise, said
 
 pytestmark = pytest.mark.vllm
 # Longer than a block of the prefix cache. The first two have equal ids.
 REST = " w8" * 140
 CHATS = ([said(noise(0), REST)], [said(noise(1), REST)], [said(noise(0), " w9 ", noise(2, (16, 40)))])
+# On a GPU vLLM's kernels round float32 to TF32.
+LIMITS = {"float32": 0.01 if ON_GPU else 1e-4, "bfloat16": 0.2}
+# vLLM relies on both, and they hold for the published models: a window holds a whole image, and the padding is id 0.
+GEMMA = {"sliding_window": 128, "pad_token_id": 0}
 
 
-@pytest.mark.parametrize("settings", [{}, {"do_image_splitting": False}], ids=["tiles", "whole"])
-def test_each_image_and_each_version_has_its_own_logprobs(tmp_path, settings):
-    folder = pictures.write("idefics3", tmp_path)
-    seeing = {"vision": "trained", "image_processor_kwargs": settings}
-    tokenizer = load_run_tokenizer(tiny.spec(folder, **seeing))
+@contextmanager
+def serving_images(tmp_path, name, settings):
+    """Gemma runs in float32, as rounding would hide whether an image's tokens see each other in both directions."""
+    is_gemma = name.startswith("gemma")
+    folder = pictures.write(name, tmp_path, **SIZES.get(name, {}), **GEMMA if is_gemma else {})
+    dtype, seeing = (
+        "float32" if is_gemma else dtype_for(name),
+        {"vision": "trained", "image_processor_kwargs": settings},
+    )
+    tokenizer = load_run_tokenizer(spec := tiny.spec(folder, dtype, **seeing))
     prompts = [encode_prompt(tokenizer, Row(with_own_images(chat), None, {}, ""), None) for chat in CHATS]
-    model, own = published.load(folder), pictures.processor(folder, **settings)
-    with Serving("vllm", folder, spec=seeing) as serving, torch.no_grad():
+    with Serving("vllm", folder, dtype=dtype, spec=seeing, engine_args=kernels_at_hand(name)) as serving:
+        yield serving, spec, prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        pytest.param("idefics3", {"do_image_splitting": False}, id="one_tile"),
+        *(pytest.param(name, {}, id=name) for name in ("idefics3", "qwen3_5", "gemma4_e")),
+        *(pytest.param(name, {}, id=name, marks=pytest.mark.gpu) for name in ("gemma3", "gemma4")),
+    ],
+)
+@torch.no_grad()
+def test_each_image_and_each_version_has_its_own_logprobs(tmp_path, name, settings):
+    with serving_images(tmp_path, name, settings) as (serving, spec, prompts):
+        model, own = published.load(serving.folder), pictures.processor(serving.folder, **settings)
         for _ in range(2):
-            for name, weight in model.named_parameters():
-                weight.copy_((weight + 0.1 * (".vision_model" in name) * torch.randn_like(weight)).bfloat16())
-            serving.run(serving.send(weights_of(model)))
+            for key, weight in model.named_parameters():
+                weight.copy_((weight + 0.1 * (".vis" in key) * torch.randn_like(weight)).bfloat16())
+            serving.run(serving.send(version_of(model, spec)))
             for ids in prompts:
-                # transformers would take a sampled image token for the place of an image.
-                drawn = [one.sample for one in serving.generate(Request(ids, 12, 4))[0]]
-                samples = [one for one in drawn if model.config.image_token_id not in one.target_ids]
+                # transformers would take a sampled token of an image, a video or a sound for the place of one.
+                drawn = [one.sample for one in serving.generate(Request(ids, 16, 4))[0]]
+                samples = [one for one in drawn if max(one.target_ids) < len(tiny.WORDS)]
                 assert len(samples) >= 3
                 for sample in samples:
-                    wanted = pictures.sample_logprobs(model, own, sample)
-                    torch.testing.assert_close(torch.tensor(sample.values["logprobs"]), wanted, atol=TOLERANCE, rtol=0)
+                    gaps = torch.tensor(sample.values["logprobs"]) - pictures.sample_logprobs(model, own, sample)
+                    assert gaps.abs().max() < LIMITS[spec.dtype]
+
+
+@pytest.mark.skipif(ON_GPU, reason="its kernels for a GPU can")
+def test_images_that_need_attention_in_both_directions_are_refused_on_a_cpu(tmp_path):
+    with serving_images(tmp_path, "gemma3", {}) as (serving, spec, prompts):
+        serving.run(serving.send(version_of(published.load(serving.folder), spec)))
+        assert serving.generate(Request((1, 7, 8), 1, 1))
+        with pytest.raises(InputError, match=r"in both directions.* set policy.engine=torch"):
+            serving.generate(Request(prompts[0], 1, 1))

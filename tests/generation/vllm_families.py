@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
+from forge.models.loading import empty_model, weights_of
 from tests.families import FAMILIES, word_tokenizer
 
 _HEADS = {"head_dim": 64}
@@ -41,6 +42,20 @@ def save_family(name, folder, **settings):
     """No image token can be sampled, as transformers would read it as a place for an image."""
     tokenizer = word_tokenizer()
     return FAMILIES[name](folder, tokenizer, **SIZES[name] | {"vocab_size": len(tokenizer)} | settings)
+
+
+def dtype_for(name):
+    """vLLM's gated delta net has no kernels for float32."""
+    return "bfloat16" if torch.cuda.is_available() or name.startswith("qwen3_5") else "float32"
+
+
+def version_of(model, spec):
+    """The tensors that a trainer would send."""
+    own = weights_of(model)
+    return {
+        name: own[name].detach().to(like.dtype)
+        for name, like in weights_of(empty_model(spec, torch.device("meta"))).items()
+    }
 
 
 def kernels_at_hand(name):

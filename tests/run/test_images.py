@@ -10,9 +10,10 @@ from transformers import AutoProcessor
 from forge.cli import main
 from forge.images import Image
 from tests import pictures, published
+from tests.generation.vllm_families import SIZES, kernels_at_hand
 from tests.pictures import encoded, noise
 from tests.rollouts import looking
-from tests.run.command import Command
+from tests.run.command import SAMPLE_REWARDS, Command
 
 pytestmark = pytest.mark.actors
 
@@ -69,6 +70,18 @@ def test_grpo_trains_the_tower_reports_the_images_and_notices_one_that_has_chang
     noise(5).save(tmp_path / "1.png")
     with Command(config, run.folder, "steps=3") as again:
         assert "an image file of" in again.finish(2).err
+
+
+@pytest.mark.vllm
+@pytest.mark.large
+def test_a_hybrid_trains_on_images_with_vllm_and_stays_on_policy(tmp_path):
+    model = pictures.write("qwen3_5", tmp_path / "model", **SIZES["qwen3_5"])
+    keys = {"rewards": [f"{SAMPLE_REWARDS}:even_words"], "steps": 4, "max_res_tokens": 24, "loss": {"beta": 0.05}}
+    policy = {"engine": "vllm", "engine_args": kernels_at_hand("qwen3_5")}
+    with Command(configured(tmp_path, model, policy=policy, **keys), tmp_path / "run", "trainer.dtype=bfloat16") as run:
+        rows = run.finish().metrics()[1:]
+    assert max(row["rl_trainer/gen_kl_error"] for row in rows) < 2e-3 and rows[1]["rl_trainer/kl"] > 1e-2
+    assert any("images" in line for line in run.episodes())
 
 
 def test_an_agent_sends_its_rows_image_and_a_later_one(tmp_path):

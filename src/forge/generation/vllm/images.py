@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from vllm.inputs import mm_input
 from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+from vllm.platforms import current_platform
 
 from forge.config.model import ModelSpec
 from forge.data.processor import Processor, processor_of
@@ -32,6 +33,11 @@ class ImageInputs:
 
     async def of(self, image: Image) -> Any:
         """One image's inputs."""
+        if current_platform.is_cpu() and self._renderer.model_config.is_mm_prefix_lm:
+            raise InputError(
+                "in this model an image's tokens see each other in both directions, which vLLM's attention on a CPU "
+                "leaves out; set policy.engine=torch"
+            )
         picture, own = await asyncio.get_running_loop().run_in_executor(self._thread, self._pixels, image)
         prompt = {"prompt_token_ids": [self._processor.placeholder_id], "multi_modal_data": {"image": [picture]}}
         (rendered,) = await self._renderer.render_cmpl_async([prompt | {"mm_processor_kwargs": self._settings}])
