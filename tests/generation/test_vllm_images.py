@@ -19,8 +19,7 @@ pytestmark = pytest.mark.vllm
 # Longer than a block of the prefix cache. The first two have equal ids.
 REST = " w8" * 140
 CHATS = ([said(noise(0), REST)], [said(noise(1), REST)], [said(noise(0), " w9 ", noise(2, (16, 40)))])
-# On a GPU vLLM's kernels round float32 to TF32.
-LIMITS = {"float32": 0.01 if ON_GPU else 1e-4, "bfloat16": 0.2}
+LIMITS = {"float32": 1e-3 if ON_GPU else 1e-4, "bfloat16": 0.2}
 # vLLM relies on both, and they hold for the published models: a window holds a whole image, and the padding is id 0.
 GEMMA = {"sliding_window": 128, "pad_token_id": 0}
 
