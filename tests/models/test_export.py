@@ -342,3 +342,13 @@ def test_a_model_that_rescales_its_weights_in_eval_mode_is_exported_without_that
     assert main(["export", "run", "--output=later", *["--merge"] * bool(settings)]) == 0
     for folder in ("own", "later"):
         assert_scores_as(trainer, load_published(folder)[0])
+
+
+def test_such_a_model_keeps_its_starting_weights_in_bfloat16_too(model_folder):
+    start, config = model_folder("rwkv", rescale_every=1), tiny.config("trainer.dtype=bfloat16", "export_dtype=float32")
+    trainer = Trainer(config, tiny.spec(start, "bfloat16", max_tokens=32), ALONE)
+    scores = trainer.lm(MicroBatch().add(PROMPT, [RESPONSE]))[0]
+    torch.testing.assert_close(scores, plain.logprobs(plain.load(start), PROMPT, RESPONSE), atol=0.05, rtol=0)
+    trainer.lm.compute_copies.release()
+    trainer.export(Path("own"))
+    torch.testing.assert_close(tensors_in("own"), tensors_in(start), atol=0, rtol=0)

@@ -27,7 +27,15 @@ from forge.models.causal_lm import CausalLM
 from forge.models.compiling import compile_model
 from forge.models.device import ComputeCopies
 from forge.models.gradients import always_use_all_of, require_gradients, use_idle_experts
-from forge.models.loading import blocks_of, empty_model, give_weights, load_hf_config, remote_class, shared_parameters
+from forge.models.loading import (
+    blocks_of,
+    empty_model,
+    give_weights,
+    load_hf_config,
+    remote_class,
+    rescaled,
+    shared_parameters,
+)
 from forge.models.packing import filler
 from forge.models.towers import freeze_untrained_towers
 from forge.moe import layers
@@ -121,6 +129,7 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     # Random experts are drawn whole, so that they do not depend on the split.
     with layers.loading_own_experts(mesh.splitting_experts if spec.random_seed is None else None):
         _fill(model, spec, getattr(torch, stored), world.device, seed)
+    rescaled(model)  # Now, as a first pass in bfloat16 would rescale only its copies of the weights.
     if trained and dtype != torch.float32 and not isinstance(lm, FSDPModule):
         lm.compute_copies = ComputeCopies(model, dtype)
     lm.calibrate(spec.max_tokens)
