@@ -66,6 +66,7 @@ def _write(name, folder, **settings):
         words += ["\n" * count for count in range(1, 5)]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_tokens(tiny.WORDS[4:])  # Qwen's class replaces the model with its own, which would drop every word.
     backend.add_special_tokens(words[len(tiny.WORDS) :])
     named = {"bos_token": "<s>", "eos_token": "<end>", "pad_token": "</s>"}
     named["chat_template"] = _TEMPLATE.replace("IMAGE", written)

@@ -17,6 +17,7 @@ USED = {
     "v1.core.sched.scheduler:Scheduler": "update_from_output self._update_request_with_output",
     "v1.outputs:ModelRunnerOutput": "req_ids: logprobs:",
     "v1.outputs:LogprobsLists": "cu_num_generated_tokens",
+    "model_executor.model_loader.dummy_loader:DummyModelLoader": "load_weights model_config:",
     "model_executor.model_loader.reload.layerwise:make_online_process_loader": "get_numel_loaded",
     "model_executor.model_loader.reload.meta:CopyCounter": "TorchDispatchMode",
     "model_executor.layers.fused_moe.config:FusedMoEConfig": "hidden_dim_unpadded per_partition_unpadded",

@@ -42,4 +42,4 @@ def test_the_trainer_replays_the_experts_that_vllm_chose(tmp_path, name):
     rerouted = [row["moe/rerouted_fraction"] for row in rows]
     print(f"rerouted {rerouted}")
     # In bfloat16 some choices differ; with experts of the wrong tokens or layers, most would.
-    assert max(rerouted) < 0.15
+    assert 0 < max(rerouted) < 0.15

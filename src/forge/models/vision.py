@@ -3,7 +3,7 @@
 The model's own forward runs once on the images alone, up to its language model. What it would hand to that says all
 that an image changes: the embeddings of its tokens, their positions, and whether they see each other. The packed pass
 then runs on ids alone, and its language model is handed those rows. So an image is encoded once however many samples
-have it, a rank can take any part of it, and an image token at any other place is an ordinary token.
+have it, a rank can take any part of it, and an image token at any other place is read as it is in plain text.
 """
 
 from collections.abc import Iterator, Sequence

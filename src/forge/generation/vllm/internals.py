@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from vllm import envs
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.reload.layerwise import make_online_process_loader
 from vllm.platforms import current_platform
@@ -107,6 +108,17 @@ def needed_elements(model: nn.Module, name: str, tensor: Tensor) -> int:
         if sizes != (experts.hidden_dim_unpadded, experts.intermediate_size_per_partition_unpadded):
             return 1
     return tensor.numel()
+
+
+def when_built(adjust: Callable[[nn.Module, Any], None]) -> None:
+    """Have `adjust` see each model and its transformers config, before vLLM compiles it or captures its graphs."""
+    original = DummyModelLoader.load_weights
+
+    def load_weights(loader: Any, model: nn.Module, model_config: Any) -> None:
+        adjust(model, model_config.hf_config)
+        original(loader, model, model_config)
+
+    DummyModelLoader.load_weights = load_weights
 
 
 def use_logprob_kernel(kernel: Callable[[Tensor, Tensor], Tensor]) -> None:

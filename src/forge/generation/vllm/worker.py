@@ -4,12 +4,14 @@ import base64
 import pickle
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 import torch
+from torch import Tensor, nn
 from vllm.platforms import current_platform
 
 from forge.generation.vllm import internals
@@ -72,6 +74,21 @@ def _use_own_logprob_kernel() -> None:
     internals.use_logprob_kernel(lambda logits, token_ids: logprobs_and_entropy(logits, token_ids)[0])
 
 
+def _embed_placeholders_as_padding(model: nn.Module, config: Any) -> None:
+    """Gemma 4's own class does so with the tokens for an image, a video and a sound, also if they are sampled."""
+    if config.model_type != "gemma4":
+        return
+
+    def embed(forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        stands_in = (ids == config.image_token_id) | (ids == config.video_token_id) | (ids == config.audio_token_id)
+        return forward(ids.masked_fill(stands_in, config.text_config.pad_token_id))
+
+    for name, module in model.named_modules():
+        if name.endswith((".embed_tokens", ".embed_tokens_per_layer")):
+            module.forward = partial(embed, module.forward)
+
+
 _keep_rendezvous_on_loopback()
+internals.when_built(_embed_placeholders_as_padding)
 if current_platform.is_cuda():
     _use_own_logprob_kernel()
