@@ -276,3 +276,20 @@ def test_prompts_that_start_alike_or_are_equal_keep_their_own_logprobs(serving):
         requests = [Request(prompt, 2, 4) for prompt in prompts]
         for request, episodes in zip(requests, serving.generate(*requests), strict=True):
             assert_drawn_from(model, request, episodes)
+
+
+def test_a_full_batch_takes_the_earliest_steps_requests_first(serving):
+    serving.serve()
+
+    async def order_of_ends():
+        await serving.engine.set_paused(True)
+        steps, ended = [2, 3, 2, 1], []
+        running = [serving.engine.generate(Request(PROMPT, 16, 20, step=step)) for step in steps]
+        for step, future in zip(steps, running, strict=True):
+            future.add_done_callback(lambda _, step=step: ended.append(step))
+        await asyncio.sleep(1)  # They have all reached vLLM's core.
+        await serving.engine.set_paused(False)
+        await asyncio.gather(*running)
+        return ended
+
+    assert serving.run(order_of_ends()) == [1, 2, 2, 3]

@@ -7,14 +7,19 @@ import pytest
 
 pytestmark = pytest.mark.vllm
 
-# Each class or function, with the words of its source that `internals` and `scheduler` rely on.
+# Each class or function, with the words of its source that `internals`, `scheduler` and `attention` rely on.
 USED = {
     "v1.engine.async_llm:AsyncLLM": "self.engine_core self.output_processor VLLM_V1_OUTPUT_PROC_CHUNK_SIZE",
     "v1.engine.core_client:AsyncMPClient": "self.outputs_queue pause_scheduler_async clear_cache",
     "v1.engine.output_processor:OutputProcessor": "self.request_states",
     "v1.engine.output_processor:RequestState": ".parent_req .external_req_id .request_index .detokenizer",
     "v1.engine.detokenizer:IncrementalDetokenizer": "num_output_tokens",
-    "v1.core.sched.scheduler:Scheduler": "update_from_output self._update_request_with_output",
+    "v1.core.sched.scheduler:Scheduler": "update_from_output self._update_request_with_output self.running.pop()",
+    "v1.core.sched.request_queue:FCFSRequestQueue": "add_request remove_requests popleft",
+    "v1.attention.backends.flash_attn:FlashAttentionMetadata": "max_query_len: seq_lens: block_table:",
+    "v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder": "_cudagraph_support fast_build",
+    "v1.attention.backends.flash_attn:FlashAttentionImpl": "kv_cache.transpose(1, 2).split(self.head_size, self.sinks "
+    "self.sliding_window self.logits_soft_cap self.alibi_slopes self.attn_type self.kv_cache_dtype self.dcp_world_size",
     "v1.outputs:ModelRunnerOutput": "req_ids: logprobs:",
     "v1.outputs:LogprobsLists": "cu_num_generated_tokens",
     "model_executor.model_loader.dummy_loader:DummyModelLoader": "load_weights model_config:",

@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from forge.generation.embedded.decode_kernel import attend_to_slots
+from forge.generation.decode_attention import DecodeAttention
 from forge.models.attention import Layer
 from forge.models.logprob_kernel import logprobs_and_entropy
 from forge.moe.kernels import barrier, rows, swiglu
@@ -44,16 +44,17 @@ rows.gather(tokens, positions, tokens, by_row)
 rows.gather(tokens, positions, tokens, shifts=shifts)
 swiglu.WeightedSwiglu.apply(tokens[:, :1536].requires_grad_(), weights[:, 0]).sum().backward()
 barrier.Barrier(torch.zeros(128, dtype=torch.uint8), shifts, 1, 600).meet(5)
-cache, places = torch.zeros(9, 8, 128, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.long)
-for layer in (Layer(0.1), Layer(0.1, 64, 30.0, torch.zeros(16))):
-    attend_to_slots(
-        cache[:3].repeat(1, 2, 1), cache, cache, torch.zeros(4, 9, dtype=torch.int32), places, places, layer
-    )
+cache, places = torch.zeros(9, 16, 8, 128, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.long)
+for heads, layer in ((16, Layer(0.1)), (64, Layer(0.1, 64, 30.0, torch.zeros(64)))):
+    DecodeAttention(torch.zeros(4, 9, dtype=torch.int32), places)(cache.new_zeros(3, heads, 128), cache, cache, layer)
 for dtype, vocabulary in ((torch.bfloat16, 151_936), (torch.float32, 49_152)):
     logprobs_and_entropy(torch.zeros(3, vocabulary, dtype=dtype, requires_grad=True), places)[0].sum().backward()
 
 assert assembly.keys() == {
-    "_attend",
+    "_attend_in_decode",
+    "_find_prefixes",
+    "_form_teams",
+    "_divide",
     "_tally",
     "_place",
     "_spread",

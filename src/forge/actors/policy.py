@@ -118,7 +118,8 @@ class PolicyActor(ForgeActor):
             raise InputError(f"the rollout's prompt has an id that is none of the model's {self._vocabulary} tokens")
         stop_ids = frozenset() if sampling.ignore_eos else self._stop_ids
         stops = (*sampling.stop, *call.stop, *(() if sampling.ignore_eos else self._stop_strings))
-        greedy = Request(ids, call.samples, min(call.max_tokens, room), 0, 0, stop_ids=stop_ids, stop_strings=stops)
+        tokens = min(call.max_tokens, room)
+        greedy = Request(ids, call.samples, tokens, 0, 0, stop_ids=stop_ids, stop_strings=stops, step=call.step)
         if not call.temperature:
             return greedy
         return replace(

@@ -42,6 +42,8 @@ class Request:
     """The token that completes one of these in the sampled text ends the completion too, and is its last token."""
     with_routing: bool = False
     """Give the completions the experts that their tokens went to. The engine must be started for router replay."""
+    step: int = 0
+    """The training step that waits for it. Where there is no room for all, earlier steps' requests go first."""
 
 
 class Engine(Protocol):

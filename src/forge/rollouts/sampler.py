@@ -27,6 +27,7 @@ class SamplerCall:
     temperature: float
     """0 is greedy."""
     stop: tuple[str, ...] = ()
+    step: int = 0
 
 
 class PolicySampler:
@@ -68,7 +69,7 @@ class PolicySampler:
             raise InputError(f"a sampler needs stop strings that are not empty, and got stop={stop}")
         seed = overrides.get("seed", derive_seed(self.seed, self._calls) if self._calls else self.seed)
         self._calls += 1
-        call = SamplerCall(given, n, max_tokens, seed, self._temperature, stops)
+        call = SamplerCall(given, n, max_tokens, seed, self._temperature, stops, self.prompt.slot.step)
         with Tracer("policy_perf/generate"):
             completions = await self._generate(call)
         if completions[0].sample.images:

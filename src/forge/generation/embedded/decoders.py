@@ -129,7 +129,7 @@ def _matches_the_trainer(decoder: Decoder, lm: CausalLM) -> bool:
 class BatchingDecoder:
     """Continuous batching: groups join between steps with one prefill each, and finished samples leave.
 
-    When the cache is full the newest samples are preempted. They wait, and are prefilled again with their tokens.
+    When the cache is full the latest step's newest samples are preempted. They wait, and are prefilled again.
     """
 
     def __init__(self, lm: CausalLM, max_rows: int, max_cached_tokens: int | None = None) -> None:
@@ -171,7 +171,7 @@ class BatchingDecoder:
 
     def _preempt(self, waiting: deque[Sequence[Generation]]) -> None:
         while len(self._running) > max(1, self.cache.room):
-            self._release(sample := next(reversed(self._running)))
+            self._release(sample := max(reversed(self._running), key=lambda one: one.request.step))
             waiting.appendleft([sample])
             record_metric("policy/generate/count_preemptions", 1, Reduce.SUM)
 

@@ -70,8 +70,9 @@ class TorchEngine:
         while self._open:
             await self._unpaused.wait()
             # Handed over only between steps, so requests that arrive together start together.
-            waiting += self._arrived
-            self._arrived.clear()
+            if self._arrived:
+                waiting = deque(sorted([*waiting, *self._arrived], key=lambda group: group[0].request.step))
+                self._arrived.clear()
             try:
                 await self._run(self._step, waiting)
             except Exception as error:

@@ -46,7 +46,7 @@ class KVCache:
         self.moves = 0
         """How often its memory has moved, which a CUDA graph must know."""
         self.reads_in_place = device.type == "cuda" and has_compiler()
-        """A kernel reads each row's own slots. Otherwise every row is gathered to the length of the longest."""
+        """A kernel reads the slots where they are. Otherwise every row is gathered to the length of the longest."""
 
     @property
     def capacity(self) -> int:
@@ -101,15 +101,18 @@ class KVCache:
         self.table[rows, positions] = slots.int()
         tensors = iter(self._tensors)
         masks: dict[tuple[int | None, bool], Tensor] = {}
-        gathered = None if self.reads_in_place else self.table[rows, :longest].flatten()
+        if self.reads_in_place:
+            from forge.generation.decode_attention import DecodeAttention
+
+            in_place = DecodeAttention(self.table, positions + 1, rows)
+        else:
+            gathered = self.table[rows, :longest].flatten()
 
         def attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
             keys, values = next(tensors), next(tensors)
             keys[slots], values[slots] = key[:, :, 0], value[:, :, 0]
-            if gathered is None:
-                from forge.generation.embedded.decode_kernel import attend_to_slots
-
-                return attend_to_slots(query[:, :, 0], keys, values, self.table, rows, positions, layer)[:, None]
+            if self.reads_in_place:
+                return in_place(query[:, :, 0], keys[:, None], values[:, None], layer)[:, None]
             if (kind := (layer.window, layer.plain)) not in masks:
                 visible = visible_keys(positions, longest, layer.window)[:, None, None]
                 # As 0 and -inf, which torch would otherwise make of it in every layer.

@@ -110,7 +110,7 @@ class VllmEngine:
             # No update clears the caches, so each load gets its own part of them: a version may come twice.
             prompt = vllm_prompt(request.prompt_ids, images, f"load-{self._loads}")
             adapter = ADAPTER if self._spec.synced_adapter else None
-            outputs = await self._llm.add_request(name, prompt, parameters, lora_request=adapter)
+            outputs = await self._llm.add_request(name, prompt, parameters, lora_request=adapter, priority=request.step)
             versions = self._versions[name] = [[(version, 0)] for _ in range(parameters.n)]
         try:
             result = await outputs.get()

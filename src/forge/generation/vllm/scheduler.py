@@ -1,7 +1,7 @@
-"""Runs in vLLM's core, where it holds each sample's log-probs until the sample ends, and ends it at a stop string.
+"""Runs in vLLM's core, where it orders samples by step, holds their log-probs, and ends them at a stop string.
 
-vLLM sends three arrays with every token's, which takes its processes longer than a GPU takes to draw the token.
-Here they travel once, as the text of the last output's `stop_reason`, which Forge has no other use for.
+vLLM sends three arrays with every token's log-prob, which takes its processes longer than a GPU takes to draw the
+token. Here they travel once, as the text of the last output's `stop_reason`, which Forge has no other use for.
 vLLM's own stop strings end a sample outside the core, so that its last output would never come.
 """
 
@@ -9,6 +9,7 @@ import base64
 from array import array
 from collections import defaultdict
 from copy import copy
+from operator import attrgetter
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -60,6 +61,31 @@ class _StopsAtStrings:
         return kept, stopped
 
 
+class _ServesEarlierStepsFirst:
+    """By the order of its queues: it admits from the front of one, and preempts from the end of the other.
+
+    vLLM's own `priority` policy may preempt a request that it has scheduled in the same pass, when the prefix cache
+    already lists blocks that the pass was to fill (0.26).
+    """
+
+    running: list[Any]
+    waiting: Any
+    _latest = 0
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)  # type: ignore[misc]
+        if request.priority < self._latest:
+            later = [one for one in self.waiting if one.priority > request.priority]
+            self.waiting.remove_requests(later)
+            for one in later:
+                self.waiting.add_request(one)
+        self._latest = max(self._latest, request.priority)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self.running.sort(key=attrgetter("priority"))
+        return super().schedule(*args, **kwargs)  # type: ignore[misc]
+
+
 def holding_logprobs(arguments: dict[str, Any]) -> dict[str, Any]:
     """The engine's `arguments`, with this module's extension of the scheduler that they choose."""
     chosen = {_EXTENDED: name} if (name := arguments.get("scheduler_cls")) else {}
@@ -70,7 +96,7 @@ def holding_logprobs(arguments: dict[str, Any]) -> dict[str, Any]:
 def scheduler(vllm_config: Any, **arguments: Any) -> Any:
     plain = copy(vllm_config.scheduler_config)
     plain.scheduler_cls = vllm_config.additional_config.get(_EXTENDED)
-    bases = (_HoldsLogprobs, _StopsAtStrings, plain.get_scheduler_cls())
+    bases = (_HoldsLogprobs, _StopsAtStrings, _ServesEarlierStepsFirst, plain.get_scheduler_cls())
     return type("Scheduler", bases, {})(vllm_config=vllm_config, **arguments)
 
 
