@@ -106,7 +106,7 @@ def test_it_equals_plain_attention(dtype, page, heads, key_heads, widths, window
     torch.manual_seed(0)
     keys, values = filled_cache(step, window, key_heads, widths, dtype)
     query = torch.randn(len(step.pages), 2 * heads, widths[0], device=DEVICE).to(dtype)[:, :heads]
-    layer = Layer(0.2, window, softcap, torch.randn(heads, device=DEVICE) if sinks else None)
+    layer = Layer(2 / widths[0] ** 0.5, window, softcap, torch.randn(heads, device=DEVICE) if sinks else None)
     order = torch.randperm(len(query), device=DEVICE)
     attention = DecodeAttention(step.table()[order], torch.tensor(step.lengths, device=DEVICE), order.argsort())
     assert_is_plain_attention(attention(query, keys, values, layer), step, query, keys, values, layer)

@@ -39,7 +39,8 @@ def test_speculation_draws_from_the_model_and_gives_its_logprobs(model_folder, m
         "scheduler_cls": "tests.generation.counting_scheduler.CountingScheduler",
         "async_scheduling": False,
     }
-    with Serving("vllm", model_folder("qwen3"), max_batch_size=32, engine_args=arguments) as serving:
+    compiled = method == "ngram_gpu"  # vLLM 0.26 starts it only so.
+    with Serving("vllm", model_folder("qwen3"), compiled=compiled, max_batch_size=32, engine_args=arguments) as serving:
         model, request = serving.serve(), Request(prompt_of(40, 0), 32, 60, temperature=0.3)
         (episodes,) = serving.generate(request)
     assert_drawn_from(model, request, episodes, TOLERANCE / request.temperature)

@@ -17,9 +17,11 @@ from forge.moe.kernels import cdiv, next_power_of_2
 
 _LEAST = 16  # Of each side of a `tl.dot`.
 _TEAM = 8
-# The most float32 numbers that a program keeps in registers, as it attends and as it merges.
-_ACCUMULATED, _MERGED = 64 * 128, 32 * 128
-_TILE_BYTES, _WARPS, _STAGES, _PROGRAMS_AN_SM = 16 << 10, 4, 3, 4
+# What a program keeps in registers: the bytes of a team's queries, and the numbers that it merges at once.
+_QUERY_BYTES, _MERGED = 16 << 10, 4 << 10
+_PROGRAMS_AN_SM = 4
+# The bytes of a tile of keys and the stages of its pipeline, by whether a team has 64 lanes. Tuned on an H100.
+_PIPELINES = {False: (32 << 10, 3), True: (16 << 10, 5)}
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -40,8 +42,8 @@ class DecodeAttention:
         output = query.new_empty(sequences, heads, value_width) if output is None else output
         sharing = heads // key_heads
         own, key_block, value_block = (max(_LEAST, next_power_of_2(n)) for n in (sharing, key_width, value_width))
-        widest = max(key_block, value_block)
-        together = max(own, min(next_power_of_2(_TEAM * sharing), _ACCUMULATED // max(widest, 128)))
+        row_bytes = max(key_block, value_block, 128) * keys.itemsize
+        together = max(own, min(next_power_of_2(_TEAM * sharing), _QUERY_BYTES // row_bytes))
 
         if (kind := (page, layer.window, together // sharing, key_heads, heads)) not in self._schedules:
             parts = cdiv(_PROGRAMS_AN_SM * _multiprocessors(query.device), key_heads)
@@ -50,6 +52,7 @@ class DecodeAttention:
         planned, arrived = self._schedules[kind]
         means = query.new_empty(planned.most_partials, heads, value_width, dtype=torch.float32)
         logsumexps = query.new_empty(planned.most_partials, heads, dtype=torch.float32)
+        tile_bytes, stages = _PIPELINES[together >= 64]
 
         _attend_in_decode[len(planned.parts) * key_heads,](
             *(query, keys, values, layer.sinks, output),
@@ -58,9 +61,8 @@ class DecodeAttention:
             *(query.stride()[:2], keys.stride()[:3], values.stride()[:3], output.stride()[:2]),
             *(page, key_heads, sharing, key_width, value_width, key_block, value_block),
             *(own, together, next_power_of_2(sharing), _MERGED),
-            min(128, max(_LEAST, _TILE_BYTES // (widest * keys.itemsize))),
-            num_warps=_WARPS,
-            num_stages=_STAGES,
+            max(_LEAST, tile_bytes // row_bytes),
+            num_stages=stages,
         )
         return output
 
