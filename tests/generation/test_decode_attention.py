@@ -10,9 +10,10 @@ from forge.generation.decode_schedule import schedule
 from forge.models.attention import Layer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+# The interpreter has no bfloat16. In 16 bits teams are larger.
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu) if DEVICE.type == "cuda" else torch.half]
 # The interpreter takes about a second for a step.
-EXAMPLES, LONGEST = (60, 3000) if torch.cuda.is_available() else (8, 150)
+EXAMPLES, LONGEST = (60, 3000) if torch.cuda.is_available() else (6, 150)
 
 
 @dataclass

@@ -43,7 +43,9 @@ class DecodeAttention:
         sharing = heads // key_heads
         own, key_block, value_block = (max(_LEAST, next_power_of_2(n)) for n in (sharing, key_width, value_width))
         row_bytes = max(key_block, value_block, 128) * keys.itemsize
-        together = max(own, min(next_power_of_2(_TEAM * sharing), _QUERY_BYTES // row_bytes))
+        # In float32, which the tensor cores do not multiply, more lanes would spill registers.
+        most = _QUERY_BYTES // row_bytes if keys.itemsize < 4 else own
+        together = max(own, min(next_power_of_2(_TEAM * sharing), most))
 
         if (kind := (page, layer.window, together // sharing, key_heads, heads)) not in self._schedules:
             parts = cdiv(_PROGRAMS_AN_SM * _multiprocessors(query.device), key_heads)
