@@ -21,7 +21,7 @@ _TEAM = 8
 _QUERY_BYTES, _MERGED = 16 << 10, 4 << 10
 _PROGRAMS_AN_SM = 4
 # The bytes of a tile of keys and the stages of its pipeline, by whether a team has 64 lanes. Tuned on an H100.
-_PIPELINES = {False: (32 << 10, 3), True: (16 << 10, 5)}
+_PIPELINES = {False: (32 << 10, 2), True: (16 << 10, 5)}
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
