@@ -1,6 +1,7 @@
 """An engine with a real channel in front of it, driven from synchronous tests."""
 
 import asyncio
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -29,6 +30,7 @@ class Serving:
         compiled=False,
         cache_tokens=None,
         spec=None,
+        quantization=None,
         **policy,
     ):
         self.folder, self._dtype = folder, getattr(torch, dtype)
@@ -38,6 +40,7 @@ class Serving:
 
         async def start():
             engine = EngineSpec(name, tensor_parallel, 8, router_replay, compiled, cache_tokens=cache_tokens)
+            engine = replace(engine, quantization=quantization)
             return engine.start(tiny.spec(folder, dtype, synced_adapter=adapter, **spec or {}), PolicyConfig(**policy))
 
         self.engine = self.run(start())
@@ -71,12 +74,12 @@ class Serving:
             await self.channel.release()
         return version
 
-    def serve(self, seed=0):
+    def serve(self, seed=0, deviation=0.05):
         """Load the folder's weights with every tensor moved at random, and return them as a plain model."""
         model, generator = plain.load(self.folder), torch.Generator().manual_seed(seed)
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
+                parameter += deviation * torch.randn(parameter.shape, generator=generator)
                 parameter.copy_(parameter.to(self._dtype))
         self.version = self.run(self.send(weights_of(model)))
         return model

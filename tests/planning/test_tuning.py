@@ -19,7 +19,7 @@ def tuned(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
         config = tiny.config(*WORK, *overrides)
         cards = tuple(Gpu(str(n), "card", int(gib * GIB), free=free and free * GIB) for n in range(gpus))
-        assignment = place(config, Host("here", host.pop("cores", 16), cards, **host))
+        assignment = place(config, Host("here", host.pop("cores", 16), cards, **host), model=MODELS[model])
         return Tuner(config, read_shape(tiny.spec(str(tmp_path))), assignment).tune()
 
     return tune

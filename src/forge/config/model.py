@@ -52,6 +52,8 @@ class ModelSpec:
     """Draw the weights from this seed instead of loading them."""
     synced_adapter: LoraConfig | None = field(default=None, hash=False)
     """The adapter, if a version holds nothing else. The policy then loads the starting weights itself."""
+    shared_base: str | None = None
+    """The name of the memory in which the trainer and the policy share the weights under that adapter, if they do."""
     fixed_rope: bool = True
     """LongRoPE's factors follow `max_tokens` and not each sequence's length, as they must under a KV cache."""
     vision: Literal["unused", "frozen", "trained"] = "unused"
@@ -285,20 +287,28 @@ def lora_alpha(lora: LoraConfig) -> float:
     return lora.alpha or 2.0 * lora.rank
 
 
-def sends_adapter(config: Config, engine_name: str, model_type: str, is_quantized: bool = False) -> bool:
+def adapter_obstacle(config: Config, engine_name: str, model_type: str, is_quantized: bool, shares_base: bool) -> str:
+    """Why the engine cannot be sent the adapter alone, if it cannot. Forge itself loads a base that is shared."""
+    lora, on_vllm = config.trainer.lora, engine_name == "vllm"
+    vllm_loads = on_vllm and not shares_base
+    obstacles = {
+        "no engine takes the adapters of trainer.lora.experts": lora.experts,
+        "vLLM cannot draw the weights of init=random": vllm_loads and config.init == "random",
+        "vLLM would not dequantize the starting weights": vllm_loads and is_quantized,
+        f"vLLM takes adapters only for {', '.join(_VLLM_MODELS)}": on_vllm and model_type not in _VLLM_MODELS,
+        f"vLLM takes ranks up to {VLLM_RANKS[-1]}": on_vllm and lora.rank > VLLM_RANKS[-1],
+    }
+    return next(filter(obstacles.get, obstacles), "")
+
+
+def sends_adapter(
+    config: Config, engine_name: str, model_type: str, is_quantized: bool = False, shares_base: bool = False
+) -> bool:
     """Whether a sync holds only the adapter, so that the policy loads the starting weights itself."""
     lora = config.trainer.lora
     if not lora.rank or lora.sync == "merged":
         return False
-    on_vllm = engine_name == "vllm"
-    obstacles = {
-        "no engine takes the adapters of trainer.lora.experts": lora.experts,
-        "vLLM cannot draw the weights of init=random": on_vllm and config.init == "random",
-        "vLLM would not dequantize the starting weights": on_vllm and is_quantized,
-        f"vLLM takes adapters only for {', '.join(_VLLM_MODELS)}": on_vllm and model_type not in _VLLM_MODELS,
-        f"vLLM takes ranks up to {VLLM_RANKS[-1]}": on_vllm and lora.rank > VLLM_RANKS[-1],
-    }
-    reason = next(filter(obstacles.get, obstacles), None)
+    reason = adapter_obstacle(config, engine_name, model_type, is_quantized, shares_base)
     if reason and lora.sync == "adapter":
         raise InputError(f"trainer.lora.sync=adapter, but {reason}; set it to merged")
     return not reason

@@ -177,6 +177,7 @@ LOSSES: dict[str, dict[str, Any]] = {
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "average": "episodes", "advantage_scale": "group"},
     "cispo": {"clip_low": 1.0, "clip_high": 4.0, "average": "tokens", "advantage_scale": "group"},
 }
+_QUANTIZED_IMPORTANCE_WEIGHT = 2.0
 
 
 @dataclass
@@ -198,7 +199,10 @@ class LossConfig:
     off_policy_mask_threshold: float | None = key(None, NOT_NEGATIVE)
     """An episode with a negative advantage is masked if the mean KL from its sampler is above this."""
     max_importance_weight: float | None = key(None, Rule("null, or at least 1", lambda value: 1 <= value < math.inf))
-    """Weight each token by its ratio to the sampler, truncated here, in place of clipping."""
+    """Weight each token by its ratio to the sampler, truncated here, in place of clipping.
+
+    Default: none, or 2 with `policy.quantization` for a loss that would clip and has no range of your own.
+    """
     entropy_bonus: float = key(0.0, NOT_NEGATIVE)
     """The weight of the mean entropy, which is taken off the loss."""
     mask_truncated: bool = False
@@ -213,6 +217,13 @@ class LossConfig:
         own = LOSSES.get(self.type, LOSSES["dapo"]).copy()
         own.update({} if self.advantage == "mean" else {"advantage_scale": "none"})
         return replace(self, **{name: value for name, value in own.items() if getattr(self, name) is None})
+
+    def for_quantized_sampler(self) -> "LossConfig":
+        """A clip would take FP8's rounding for a step of the policy. CISPO's ratio is a truncated weight already."""
+        is_chosen = any(value is not None for value in (self.max_importance_weight, self.clip_low, self.clip_high))
+        if is_chosen or self.is_custom or self.type == "cispo":
+            return self
+        return replace(self, max_importance_weight=_QUANTIZED_IMPORTANCE_WEIGHT)
 
     def check(self) -> None:
         for name, choices in {"type": LOSSES, "advantage": ("mean", "rloo")}.items():
@@ -259,6 +270,8 @@ class PolicyConfig:
     engine: str = key("auto", ("auto", "torch", "vllm"), may_change=True)
     """`vllm` or `torch`. `auto` is vllm where it is installed and the policy has a GPU."""
     sampling_params: SamplingConfig = key(SamplingConfig)
+    quantization: str | None = key(None, ("fp8",))
+    """`fp8` samples with weights and activations in FP8, on vLLM. The loss corrects for it by importance weights."""
     engine_args: dict[str, Any] = key(dict, may_change=True)
     """Handed to vLLM's `AsyncEngineArgs`."""
     max_batch_size: Any = auto(int)
@@ -316,6 +329,8 @@ class LoraConfig:
     """Give each routed expert adapters too."""
     sync: str = key("auto", ("adapter", "auto", "merged"), may_change=True)
     """What the policy is sent: the `adapter`, or `merged` weights. `auto` is the adapter if the engine takes it."""
+    share_base: Any = auto(bool)
+    """The trainer and the policy compute with one copy of the frozen weights. `auto` is true wherever they can."""
     export: str = key("adapter", ("adapter", "merged"), may_change=True)
     """What the run's model/ holds: the `adapter`, or `merged` weights."""
 
@@ -806,6 +821,8 @@ class Config(TrainingConfig):
     def __post_init__(self) -> None:
         if any(path.startswith(VERIFIERS_PREFIX) for path in self._data_paths()):
             self.agent = self.agent or _VERIFIERS_AGENT
+        if self.policy.quantization:
+            self.loss = self.loss.for_quantized_sampler()
 
     def _data_paths(self) -> list[str]:
         """`forge eval` may have no `dataset.path`. This runs before sources and sets have been checked."""
@@ -845,6 +862,11 @@ class Config(TrainingConfig):
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")
         if self.tool_parser and not (self.agent or self.environment.tools):
             raise InputError("tool_parser reads the calls of environment.tools or of an agent, and there is neither")
+        if self.policy.quantization and self.loss.type == "gspo" and self.loss.max_importance_weight is None:
+            raise InputError(
+                "policy.quantization=fp8 moves an episode's ratio by more than GSPO's range, so it needs importance "
+                "weights; set loss.clip_low and loss.clip_high to null"
+            )
         self._check_rewards()
         super().check()
 

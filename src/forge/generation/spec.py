@@ -8,6 +8,7 @@ from forge.config.schema import PolicyConfig
 from forge.generation.engine import Engine
 
 USUAL_BATCH_SIZE = 256
+SMALL_BATCH_SIZE, _SHORT_PREFILL_TOKENS = 64, 2048
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class EngineSpec:
     """How many tokens that is."""
     separate_worker: bool = False
     """vLLM's core schedules the next token while another process launches this one."""
+    shares_base: bool = False
+    """Whether it computes with the trainer's frozen weights, which `ModelSpec.shared_base` then names."""
+    quantization: str | None = None
+
+    def prefill_tokens(self, max_batch_size: int) -> int | None:
+        """A limit for one pass of vLLM's, where the plan has made the batch small to leave memory for the KV cache."""
+        return _SHORT_PREFILL_TOKENS if self.shares_base and max_batch_size <= SMALL_BATCH_SIZE else None
 
     def start(self, model: ModelSpec, config: PolicyConfig) -> Engine:
         max_batch_size = given(config.max_batch_size, USUAL_BATCH_SIZE)

@@ -198,7 +198,9 @@ def _handing_over(receive: Receiver) -> Iterator[None]:
         receive(name, parameter.detach())
         # It takes no memory, and transformers can still tell whether two stored tensors are alike enough to tie.
         values = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-        stand_in: Any = nn.Parameter(values.detach().sum(dtype=torch.float32).expand(parameter.shape))
+        # In parts, since a CPU first casts all that it sums, which for a whole tensor takes longer than reading it.
+        sums = [part.sum(dtype=torch.float32) for part in values.detach().flatten().split(1 << 21)]
+        stand_in: Any = nn.Parameter(torch.stack(sums).sum().expand(parameter.shape))
         stand_in.forge_stand_in = stand_in._is_hf_initialized = True
         return stand_in
 

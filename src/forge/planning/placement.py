@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forge.cluster.hosts import GpuPool, Host, HostAllocation
@@ -14,6 +14,7 @@ from forge.errors import InputError
 from forge.generation.spec import EngineSpec
 from forge.generation.vllm import FP8_ONLY, check_engine_args
 from forge.observability import notice
+from forge.planning.sharing import choose_sharing
 from forge.weights.channel import TORCHSTORE_INSTALL, ChannelSpec
 
 MAX_REWARD_WORKERS = 8
@@ -142,9 +143,15 @@ def place(
     roles = assignment.roles
     engine, why_engine = _engine(config, _policy_ranks(config), roles, (model or {}).get("model_type"))
     channel, reasons = ChannelSpec("shared_memory"), assignment.reasons | {"policy.engine": why_engine}
+    if config.policy.quantization:
+        _check_quantization(config, assignment, engine, why_engine)
+        engine = replace(engine, quantization=config.policy.quantization)
     if config.trains:
-        ends = (roles[role].all_allocations for role in ("trainer", "policy"))
+        ends = [roles[role].all_allocations for role in ("trainer", "policy")]
         channel, reasons["weight_sync.transport"] = choose_channel(config, *ends)
+        if config.trainer.lora.rank and model:
+            shares_base, reasons["trainer.lora.share_base"] = choose_sharing(config, model, engine, *ends)
+            engine = replace(engine, shares_base=shares_base)
     return Placement(roles, assignment.dtype, reasons, engine, channel)
 
 
@@ -283,6 +290,19 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources], model_type:
     )
     sharers = max(replicas_on.values()) if any(pool.users(host)[gpu] > 1 for host, gpu in replicas_on) else 0
     return EngineSpec(name, ranks, sharers, config.trainer.router_replay, compiled), f"vllm, {why}"
+
+
+def _check_quantization(config: Config, assignment: Assignment, engine: EngineSpec, why_engine: str) -> None:
+    """The engine checks the GPU's generation as it starts."""
+    own = sorted(config.policy.engine_args.keys() & {"quantization", "quantization_config"})
+    problems = {
+        "needs a GPU, and the policy has none": not assignment.roles["policy"].on_gpus,
+        f"needs vLLM, and the engine is {why_engine}": engine.name != "vllm",
+        f"needs trainer.dtype=bfloat16, and that is {assignment.dtype}": assignment.dtype != "bfloat16",
+        f"takes the place of policy.engine_args.{' and '.join(own)}": own,
+    }
+    for problem in filter(problems.get, problems):
+        raise InputError(f"policy.quantization={config.policy.quantization} {problem}")
 
 
 def _check_dispatcher(config: TrainingConfig, roles: dict[str, Resources]) -> None:

@@ -1,6 +1,7 @@
 """What one rank of the policy holds, and what a sync moves."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from forge.config.keys import given
 from forge.config.model import sends_adapter
 from forge.config.schema import Config
 from forge.generation.spec import USUAL_BATCH_SIZE, EngineSpec
-from forge.generation.vllm import LEAST_CACHE_BYTES
+from forge.generation.vllm import LEAST_CACHE_BYTES, unquantized_layers
 from forge.planning.cache import PREFILL_TOKENS, VllmCache, embedded_row_bytes, embedded_token_bytes
 from forge.planning.memory import GIB, Compute, Memory
 from forge.planning.shape import Shape
@@ -35,10 +36,13 @@ class Sync:
         return self.bytes / self.rate
 
 
+def _sends_adapter(config: Config, shape: Shape, engine: EngineSpec) -> bool:
+    model_type, is_quantized = shape.settings.get("model_type", ""), "quantization_config" in shape.settings
+    return sends_adapter(config, engine.name, model_type, is_quantized, engine.shares_base)
+
+
 def plan_sync(config: Config, shape: Shape, compute: Compute, engine: EngineSpec, channel: ChannelSpec) -> Sync:
-    if sends_adapter(
-        config, engine.name, shape.settings.get("model_type", ""), "quantization_config" in shape.settings
-    ):
+    if _sends_adapter(config, shape, engine):
         count, holds = shape.adapters(config.trainer.lora), "the adapter"
     else:
         count, holds = shape.parameters, MERGED if config.trainer.lora.rank else "all weights"
@@ -60,6 +64,8 @@ class CacheNeeds:
     """What the longest sequence needs."""
     to_start: float = 0
     """What the engine needs for its batch size, however short the sequences."""
+    group: float = 0
+    """What one group of the longest sequences needs."""
 
     def within(self, nbytes: float) -> float:
         return max(self.least, min(self.wanted, nbytes))
@@ -82,7 +88,8 @@ def cache_needs(
     if engine.name == "torch":
         each = max(1, embedded_token_bytes(shape, compute.width))
         in_flight = rows * (lengths[0] / (1 if shape.compresses else sharers) + lengths[1] + _HEADROOM_TOKENS)
-        return CacheNeeds(each, each * max_tokens, each * max(max_tokens, in_flight), longest=each * max_tokens)
+        needed: dict[str, float] = {"longest": each * max_tokens, "group": each * in_flight * config.group_size / rows}
+        return CacheNeeds(each, each * max_tokens, each * max(max_tokens, in_flight), "", **needed)
 
     arguments = config.policy.engine_args
     cache_width = 1 if str(arguments.get("kv_cache_dtype")).startswith("fp8") else compute.width
@@ -100,8 +107,9 @@ def cache_needs(
         )
         return CacheNeeds(each, rest, rest, "as vLLM fills a GPU of its own", **needed)
     least = max(*needed.values(), LEAST_CACHE_BYTES)
-    wanted = max(least, rows * pool.running(*lengths, sharers))
-    return CacheNeeds(each, least, wanted if compute.on_gpu else least, "", **needed)
+    running = pool.running(*lengths, sharers)
+    wanted = max(least, rows * running) if compute.on_gpu else least
+    return CacheNeeds(each, least, wanted, "", **needed, group=config.group_size * running)
 
 
 def policy_memory(
@@ -119,12 +127,32 @@ def _beside_the_cache(config: Config, shape: Shape, compute: Compute, engine: En
     if engine.name == "torch":
         rows = rows if config.eval.names else min(rows, sequences_in_flight(config))
         tokens = max(min(tokens, rows * config.max_req_tokens), config.batch_shape().longest)
+    else:
+        tokens = engine.prefill_tokens(rows) or tokens
     states = rows * embedded_row_bytes(shape, compute.width) if engine.name == "torch" else 0
     return {
         **({"states of running sequences": states} if states else {}),
-        "weights": shape.parameters.total * compute.width / engine.tensor_parallel,
+        "weights": _weight_bytes(config, shape, compute, engine) / engine.tensor_parallel,
         "activations": _pass(shape, tokens, rows, compute.width) + _GRAPHS * compute.on_gpu,
     }
+
+
+def _weight_bytes(config: Config, shape: Shape, compute: Compute, engine: EngineSpec) -> int:
+    """A base that is shared counts as the trainer's."""
+    adapter = shape.adapters(config.trainer.lora).total if _sends_adapter(config, shape, engine) else 0
+    base = 0 if engine.shares_base else shape.parameters.total
+    in_fp8 = _quantized_parameters(shape) if engine.quantization else 0
+    return (adapter + base - in_fp8) * compute.width + in_fp8
+
+
+def _quantized_parameters(shape: Shape) -> int:
+    left_alone = re.compile("|".join(unquantized_layers(shape.settings)))
+    return shape.parameters.experts + sum(
+        count * math.prod(size)
+        for block, count in shape.blocks.items()
+        for name, size in block.linears.items()
+        if not left_alone.match(f".{name}")
+    )
 
 
 def _number(arguments: Mapping[str, Any], key: str) -> float | None:

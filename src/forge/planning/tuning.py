@@ -1,7 +1,8 @@
 """Settles every `auto` of speed, memory or rounding: the fastest values that fit the devices.
 
 Memory goes, in this order, to what the longest sequence needs, a quarter of the rest to the policy's KV cache, then to
-a micro-batch that keeps the device busy, the rest of the cache, fewer collectives, and a larger micro-batch.
+a micro-batch that keeps the device busy, the rest of the cache, fewer collectives, and a larger micro-batch. A
+shared base may fill most of a GPU, and beside it the cache first gets room for one group.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import Any, Generic
 
 from forge.config.keys import AUTO
 from forge.config.schema import Config, SameConfig
-from forge.generation.spec import USUAL_BATCH_SIZE
+from forge.generation.spec import SMALL_BATCH_SIZE, USUAL_BATCH_SIZE
 from forge.planning.advice import Changes, changed
 from forge.planning.estimate import Estimate, Footprint, size
 from forge.planning.placement import Assignment, Placement
@@ -84,6 +85,7 @@ class Tuner(Generic[SameConfig]):
         self._shape, self._assignment = shape, assignment
         self._footprint = Footprint(config, shape, assignment, max_tokens or config.batch_shape().longest)
         self._on_gpu = assignment.roles["trainer"].on_gpus
+        self._shares_base = isinstance(assignment, Placement) and assignment.engine.shares_base
         self._sizes = _ON_A_GPU if self._on_gpu else _ON_A_CPU
         self._seconds = run_seconds(config, shape)
         self._reasons: dict[str, str] = {}
@@ -106,7 +108,7 @@ class Tuner(Generic[SameConfig]):
     def tune(self) -> Tuning[SameConfig]:
         ladder, cache = self._ladder(), self._cache
         pool = cache.least + self._spare(self.tightest(), "policy")
-        reserved = cache.within(pool / 4)
+        reserved = cache.within(max(pool / 4, min(pool, self._cache_for_a_group())))
         self._config = changed(self._config, self._fastest([r for r in ladder if r[TOKENS] <= self._busy()], reserved))
         cache_bytes = cache.within(reserved + self._spare(self._estimate({}, reserved), "policy"))
         self._choose_collectives(cache_bytes)
@@ -144,6 +146,15 @@ class Tuner(Generic[SameConfig]):
             default=math.inf,
         )
 
+    def _cache_for_a_group(self) -> float:
+        """With less, a step reads all the weights for each token of only one or two sequences."""
+        return self._cache.within(self._cache.group) if self._shares_base and self._on_gpu else 0
+
+    def _cache_shortfall(self) -> float:
+        """The bytes of that which even the smallest micro-batches do not leave."""
+        wanted = self._cache_for_a_group()
+        return wanted and max(0, wanted - self._cache.least - self._spare(self.least(), "policy"))
+
     def _fits(self, changes: Changes, cache_bytes: float) -> bool:
         estimate = self._estimate(changes, cache_bytes)
         return all(self._spare(estimate, role) >= -1 for role in ("trainer", *self._given.frozen_models()))
@@ -175,6 +186,9 @@ class Tuner(Generic[SameConfig]):
         self._choose("policy.max_batch_size", rows, f"as a replica has up to {in_flight:,} episodes in flight")
         assert self._config.online
         self._cache = self._footprint.cache_needs(self._config.online)
+        if self._cache_shortfall():
+            self._choose("policy.max_batch_size", SMALL_BATCH_SIZE, "to leave memory for the KV cache")
+            self._cache = self._footprint.cache_needs(self._config.online)
 
     def _choose_scoring(self) -> None:
         frozen = [self._assignment.roles[role] for role in self._given.frozen_models()]
@@ -211,20 +225,23 @@ class Tuner(Generic[SameConfig]):
         return min(allocation.host.cores for allocation in self._assignment.roles["policy"].all_allocations)
 
     def _choose_savings(self) -> None:
-        """The first with which the run fits; or else the one that comes nearest."""
+        """The first with which the run and its KV cache fit; or else the one that comes nearest."""
         before, tried = self._config, []
         for saving in _SAVINGS:
+            if self._shares_base and _OFFLOAD_STATE in saving:
+                continue
             settings = {key: value for key, value in (_NO_SAVING | saving).items() if self._is_auto(key)}
             self._config = changed(before, settings)
             least = self.least()
             if not saving or self._host_holds(least, settings):
-                tried.append((least.excess, settings))
-                if not least.excess:
+                tried.append((lacking := least.excess + self._cache_shortfall(), settings, least.excess))
+                if not lacking:
                     break
-        chosen = min(tried, key=lambda pair: pair[0])[1]
+        chosen = min(tried, key=lambda one: one[0])[1]
+        why = "as nothing else fits" if tried[0][2] else "to leave memory for the KV cache"
         for key, usual in _NO_SAVING.items():
             value = chosen.get(key, usual)
-            self._choose(key, value, "as there is no need to save memory" if value == usual else "as nothing else fits")
+            self._choose(key, value, "as there is no need to save memory" if value == usual else why)
 
     def _host_holds(self, estimate: Estimate, settings: Changes) -> bool:
         if not (settings.get(_OFFLOAD_STATE) or settings.get(_OFFLOAD_INPUTS)):
@@ -331,4 +348,9 @@ class Tuner(Generic[SameConfig]):
         if not shared or math.isinf(spare := self._spare(estimate, "trainer")) or self.least().excess:
             return None
         trainer = estimate.roles["trainer"]
-        return int(trainer.memory.peak - trainer.memory.parts.get("dispatch buffers", 0) + trainer.unused + spare)
+        own = trainer.memory.peak - trainer.memory.parts.get("dispatch buffers", 0)
+        if self._shares_base:
+            # The base is not torch's. Beside it one sequence may be all that fits, which cannot be split either.
+            margin = (1 - _GPU_SHARE) * min(device.capacity for device in estimate.devices if device.is_gpu)
+            own += margin / 2 - trainer.memory.parts["frozen weights"]
+        return int(own + trainer.unused + spare)

@@ -86,4 +86,5 @@ def _quantizes(config: Config) -> bool:
     """Whether the user has asked for coarser rounding than `trainer.dtype`'s."""
     arguments = config.policy.engine_args
     cache = arguments.get("kv_cache_dtype", "auto")
-    return config.trainer.backend.fp8_dispatch or bool(arguments.get("quantization")) or cache != "auto"
+    weights = config.policy.quantization or arguments.get("quantization")
+    return config.trainer.backend.fp8_dispatch or bool(weights) or cache != "auto"

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import uuid
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from forge.config.weight_files import list_weights
 from forge.data.prompts import in_a_worker
 from forge.data.tokenizer import read_chat_template, require_same_vocabulary
 from forge.errors import InputError
+from forge.generation.spec import EngineSpec
 from forge.observability import notice
 from forge.observability.gates import parse_gate
 from forge.observability.sinks import enabled_sinks
@@ -65,8 +67,8 @@ class Plan:
     """If the training data has images, a digest of the image files that each source names."""
 
     def frozen_model(self, role: str) -> ModelSpec:
-        other = self.other_models.get(role)
-        return replace(self.model, folder=other, random_seed=None, synced_adapter=None) if other else self.model
+        other, model = self.other_models.get(role), replace(self.model, shared_base=None)
+        return replace(model, folder=other, random_seed=None, synced_adapter=None) if other else model
 
     @property
     def placement(self) -> Placement:
@@ -164,10 +166,11 @@ def _placed(plan: Plan, placement: Assignment) -> Plan:
     config, model = plan.asked, plan.model
     settings = read_model_config(model.folder)
     model_type = "multimodal" if "text_config" in settings else settings.get("model_type", "")
-    engine = placement.engine.name if isinstance(placement, Placement) else ""
+    engine = placement.engine if isinstance(placement, Placement) else EngineSpec("")
     is_quantized = "quantization_config" in settings or Path(model.folder, "hf_quant_config.json").is_file()
-    only_adapter = config.online and sends_adapter(config, engine, model_type, is_quantized)
+    only_adapter = config.online and sends_adapter(config, engine.name, model_type, is_quantized, engine.shares_base)
     model = replace(model, dtype=placement.dtype, synced_adapter=config.trainer.lora if only_adapter else None)
+    model = replace(model, shared_base=f"forge-base-{uuid.uuid4().hex}" if engine.shares_base else None)
     return replace(plan, model=model, assignment=placement)
 
 

@@ -37,6 +37,7 @@ from forge.models.loading import (
     shared_parameters,
 )
 from forge.models.packing import filler
+from forge.models.shared_base import model_on_shared_base
 from forge.models.towers import freeze_untrained_towers
 from forge.moe import layers
 from forge.moe.layers import expert_layer
@@ -107,7 +108,10 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     config, dtype = config.resolved(), getattr(torch, spec.dtype)
     mesh = Mesh(world, config.parallelism, exactly=trained)
     stored = "float32" if trained and not config.lora.rank else spec.dtype
-    model = empty_model(replace(spec, dtype=stored), torch.device("meta")).requires_grad_(trained)
+    if is_shared := trained and spec.shared_base:
+        model = model_on_shared_base(spec, world.device)
+    else:
+        model = empty_model(replace(spec, dtype=stored), torch.device("meta")).requires_grad_(trained)
     freeze_untrained_towers(model, spec)
     for parameter in model.parameters():
         if not parameter.requires_grad:  # It needs no master weights.
@@ -125,10 +129,12 @@ def load_sharded(spec: ModelSpec, config: TrainerConfig, world: World, trained: 
     if world.size > 1 or offloaded:
         _shard(lm, config, world, mesh, dtype, offloaded)
         register_fsdp_forward_method(lm, "calibrate")
-    _allocate(lm, torch.device("cpu") if offloaded else world.device)
-    # Random experts are drawn whole, so that they do not depend on the split.
-    with layers.loading_own_experts(mesh.splitting_experts if spec.random_seed is None else None):
-        _fill(model, spec, getattr(torch, stored), world.device, seed)
+    if not is_shared:
+        _allocate(lm, torch.device("cpu") if offloaded else world.device)
+        # Random experts are drawn whole, so that they do not depend on the split.
+        with layers.loading_own_experts(mesh.splitting_experts if spec.random_seed is None else None):
+            _fill(model, spec, getattr(torch, stored), world.device)
+    _start_adapters(model, seed)
     rescaled(model)  # Now, as a first pass in bfloat16 would rescale only its copies of the weights.
     if trained and dtype != torch.float32 and not isinstance(lm, FSDPModule):
         lm.compute_copies = ComputeCopies(model, dtype)
@@ -162,8 +168,8 @@ def _allocate(lm: CausalLM, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def _fill(model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.device, seed: int) -> None:
-    """Give a model that has memory, sharded or not, its starting weights and adapters. Its buffers go to `device`."""
+def _fill(model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+    """Give a model that has memory, sharded or not, its starting weights. Its buffers go to `device`."""
     named = model.named_parameters(remove_duplicate=False)
     shards = {lora.plain_name(name): shard_of(model, name, parameter) for name, parameter in named}
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -176,8 +182,13 @@ def _fill(model: Any, spec: ModelSpec, dtype: torch.dtype, device: torch.device,
             setattr(model.get_submodule(module), key, tensor.to(device))
 
     give_weights(spec, load_hf_config(spec), dtype, receive)
-    for name in lora.adapters_of(model):
-        receive(name, lora.starting_value(name, shards[name].full_shape, seed))
+
+
+@torch.no_grad()
+def _start_adapters(model: nn.Module, seed: int) -> None:
+    for name, adapter in lora.adapters_of(model).items():
+        shard = shard_of(model, name, adapter)
+        keep_own(shard, lora.starting_value(name, shard.full_shape, seed))
 
 
 def _experts_backend(config: TrainerConfig, model: Any, world: World, dtype: torch.dtype) -> str:

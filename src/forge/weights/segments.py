@@ -3,9 +3,9 @@
 Host segments are anonymous files, reached through /proc. They cannot outlive their processes, and a
 container's small /dev/shm does not limit them.
 
-GPU segments (CUDA IPC) and pinned host memory come straight from the CUDA driver. torch's own sharing leaves a counter
-file in /dev/shm when a process is killed, and depends on its allocator's settings. The driver takes everything back
-however a process ends.
+GPU segments (CUDA IPC), GPU memory behind a file descriptor, and pinned host memory come straight from the CUDA driver.
+torch's own sharing leaves a counter file in /dev/shm when a process is killed, and depends on its allocator's settings.
+The driver takes everything back however a process ends.
 """
 
 import ctypes
@@ -28,6 +28,9 @@ from forge.weights.manifest import SegmentRef, WeightsError
 _LAZY_PEER_ACCESS = 1
 _PINNED_FOR_ALL_CONTEXTS = 1
 _OUT_OF_MEMORY = 2
+_PINNED, _FILE_DESCRIPTOR, _DEVICE = 1, 1, 1
+_READ, _READ_AND_WRITE = 1, 3
+_NO_FLAGS = ctypes.c_ulonglong(0)
 
 _owned: "weakref.WeakValueDictionary[str, Segment]" = weakref.WeakValueDictionary()
 
@@ -36,17 +39,29 @@ class _Handle(ctypes.Structure):
     _fields_ = (("data", ctypes.c_ubyte * 64),)
 
 
+class _Properties(ctypes.Structure):
+    """The driver's `CUmemAllocationProp`."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("handle_types", ctypes.c_int),
+        ("location_type", ctypes.c_int),
+        ("location", ctypes.c_int),
+        ("unused", ctypes.c_uint64 * 2),
+    )
+
+
 class _Memory:
     """Lives as long as the tensor that wraps it."""
 
-    def __init__(self, address: ctypes.c_uint64, nbytes: int, release: str) -> None:
+    def __init__(self, address: ctypes.c_uint64, nbytes: int, release: str, *arguments: Any) -> None:
         self.__cuda_array_interface__ = {
             "shape": (nbytes,),
             "typestr": "|u1",
             "data": (address.value, False),
             "version": 2,
         }
-        weakref.finalize(self, _call, release, address).atexit = False
+        weakref.finalize(self, _call, release, address, *arguments).atexit = False
 
 
 def allocate_on_gpu(nbytes: int) -> tuple[Tensor, bytes]:
@@ -62,6 +77,38 @@ def attach_on_gpu(handle: bytes, nbytes: int) -> Tensor:
     address = ctypes.c_uint64()
     _call("cuIpcOpenMemHandle_v2", ctypes.byref(address), _Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
     return torch.as_tensor(_Memory(address, nbytes, "cuIpcCloseMemHandle"))
+
+
+def create_on_gpu(nbytes: int) -> int:
+    """A file descriptor of memory on the current device. Unlike CUDA IPC's, that memory needs no process to own it."""
+    handle, fd = ctypes.c_uint64(), ctypes.c_int()
+    _call("cuMemCreate", ctypes.byref(handle), _in_whole_pages(nbytes), ctypes.byref(_properties()), _NO_FLAGS)
+    _call("cuMemExportToShareableHandle", ctypes.byref(fd), handle, _FILE_DESCRIPTOR, _NO_FLAGS)
+    _call("cuMemRelease", handle)
+    os.set_inheritable(fd.value, False)
+    return fd.value
+
+
+def map_on_gpu(fd: int, nbytes: int, writable: bool) -> Tensor:
+    """The memory of `create_on_gpu`, as uint8."""
+    handle, address, size, zero = ctypes.c_uint64(), ctypes.c_uint64(), _in_whole_pages(nbytes), ctypes.c_size_t(0)
+    _call("cuMemImportFromShareableHandle", ctypes.byref(handle), ctypes.c_void_p(fd), _FILE_DESCRIPTOR)
+    _call("cuMemAddressReserve", ctypes.byref(address), size, zero, zero, _NO_FLAGS)
+    _call("cuMemMap", address, size, zero, handle, _NO_FLAGS)
+    _call("cuMemRelease", handle)
+    access = (ctypes.c_int * 3)(_DEVICE, torch.cuda.current_device(), _READ_AND_WRITE if writable else _READ)
+    _call("cuMemSetAccess", address, size, access, ctypes.c_size_t(1))
+    return torch.as_tensor(_Memory(address, nbytes, "cuMemUnmap", size))
+
+
+def _properties() -> _Properties:
+    return _Properties(_PINNED, _FILE_DESCRIPTOR, _DEVICE, torch.cuda.current_device())
+
+
+def _in_whole_pages(nbytes: int) -> ctypes.c_size_t:
+    page = ctypes.c_size_t()
+    _call("cuMemGetAllocationGranularity", ctypes.byref(page), ctypes.byref(_properties()), 0)
+    return ctypes.c_size_t(-(-nbytes // page.value) * page.value)
 
 
 def pin(memory: Tensor) -> None:

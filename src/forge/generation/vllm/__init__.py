@@ -13,6 +13,8 @@ TRY_TORCH = "if this vLLM cannot serve the model, set policy.engine=torch"
 FP8_ONLY = {"deepseek_v4": "vLLM keeps DeepSeek-V4's cache in FP8, and before 0.32 needs its weights in FP8 too"}
 """The families that `policy.engine=auto` keeps from vLLM, each with the reason."""
 
+_NARROWEST_ALL_IN_FP8 = 2048
+
 # Each with the config key that does its job, or the reason that it is fixed.
 _RESERVED = {
     "model": "set model",
@@ -32,6 +34,16 @@ _RESERVED = {
     "pipeline_parallel_size": "set services.policy.procs for tensor parallelism",
     "data_parallel_size": "set services.policy.num_replicas",
 }
+
+
+def unquantized_layers(settings: Mapping[str, Any]) -> list[str]:
+    """Patterns for the layers of a block that `policy.quantization` leaves alone, given the model's config.json.
+
+    A router that is rounded would choose other experts. In a narrow model, attention's projections and the down
+    projection are too small to run faster in FP8, and would make most of its error.
+    """
+    is_narrow = (settings.get("hidden_size") or 0) < _NARROWEST_ALL_IN_FP8
+    return [r".*\.(gate|router)$", *[r".*(attn|attention)\.", r".*\.down_proj$"] * is_narrow]
 
 
 def check_engine_args(engine_args: Mapping[str, Any]) -> None:

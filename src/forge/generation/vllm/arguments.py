@@ -15,8 +15,9 @@ from vllm.platforms import current_platform
 from forge.config.model import ModelSpec, read_model_config
 from forge.errors import InputError, suggest
 from forge.generation.spec import EngineSpec
-from forge.generation.vllm import FP8_ONLY, LEAST_CACHE_BYTES, internals
+from forge.generation.vllm import FP8_ONLY, LEAST_CACHE_BYTES, internals, unquantized_layers
 from forge.generation.vllm.adapter import adapter_arguments
+from forge.generation.vllm.shared_loader import shared_base_arguments
 from forge.models.loading import load_hf_config, remote_class
 
 
@@ -46,6 +47,8 @@ def engine_arguments(
         "enable_return_routed_experts": engine.router_replay,
         "disable_log_stats": True,
         **(adapter_arguments(spec.synced_adapter) if spec.synced_adapter else {}),
+        **(shared_base_arguments(spec) if spec.shared_base else {}),
+        **(_fp8_arguments(spec) if engine.quantization else {}),
         **device_defaults(engine, max_batch_size),
         **engine_args,
     }
@@ -69,6 +72,17 @@ def _check_family(model_type: str) -> None:
     if model_type in FP8_ONLY and (current_platform.is_cpu() or vllm.__version_tuple__ < (0, 32)):
         cause = "on a CPU" if current_platform.is_cpu() else f"unquantized: {FP8_ONLY[model_type]}"
         raise InputError(f"vLLM {vllm.__version__} cannot serve {model_type} {cause}; set policy.engine=torch")
+
+
+def _fp8_arguments(spec: ModelSpec) -> dict[str, Any]:
+    """A scale for each row of a weight and for each token, which fits any width and needs no kernel to be built."""
+    if not (current_platform.is_cuda() and current_platform.has_device_capability(89)):
+        raise InputError(
+            f"policy.quantization=fp8 needs an NVIDIA GPU that computes in FP8 (Ada, Hopper or later), and this is "
+            f"{current_platform.get_device_name()}; set it to null"
+        )
+    ignored = [f"re:{name}" for name in unquantized_layers(read_model_config(spec.folder))]
+    return {"quantization": "fp8_per_channel", "quantization_config": {"ignore": ignored}}
 
 
 def _sizes_of_gemma4(spec: ModelSpec) -> dict[str, Any]:
@@ -114,6 +128,8 @@ def device_defaults(engine: EngineSpec, max_batch_size: int) -> dict[str, Any]:
         "cudagraph_mode": "FULL_DECODE_ONLY",
         "max_cudagraph_capture_size": max(max_batch_size, 512),
     }
+    if tokens := engine.prefill_tokens(max_batch_size):
+        defaults["max_num_batched_tokens"] = tokens
     if engine.separate_worker:
         defaults["distributed_executor_backend"] = "mp"
     if engine.gpu_sharers:

@@ -12,11 +12,13 @@ from urllib.parse import parse_qs, urlparse
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
 
 from forge.generation.vllm import internals
 from forge.generation.vllm.adapter import AdapterLoader
 from forge.generation.vllm.loader import ModelLoader, wait_for_gpu
+from forge.generation.vllm.shared_loader import LOAD_FORMAT, SharedBaseLoader
 from forge.weights.manifest import Manifest
 
 
@@ -89,6 +91,7 @@ def _embed_placeholders_as_padding(model: nn.Module, config: Any) -> None:
 
 
 _keep_rendezvous_on_loopback()
+register_model_loader(LOAD_FORMAT)(SharedBaseLoader)
 internals.when_built(_embed_placeholders_as_padding)
 if current_platform.is_cuda():
     _use_own_logprob_kernel()
