@@ -72,7 +72,8 @@ def test_32b_fits_in_80_gb_only_with_one_base_and_its_cache_holds_a_group(tuner)
     assert 4 * GIB < tuning.trainer_bytes < 18 * GIB - tuning.assignment.engine.cache_bytes
 
 
-def test_a_base_that_leaves_room_costs_no_saving(tuner):
-    config = tuner("Qwen3-8B", LORA, "max_req_tokens=1024", "max_res_tokens=3072").tune().config
-    settings = config.trainer.optimizer.moments_dtype, config.trainer.offload.activations, config.policy.max_batch_size
-    assert settings == ("float32", False, 256)
+@pytest.mark.parametrize("work", [("max_res_tokens=3072",), ("max_res_tokens=30000", "group_size=16")])
+def test_a_base_that_leaves_room_costs_no_saving(tuner, work):
+    config = tuner("Qwen3-8B", LORA, "max_req_tokens=1024", *work).tune().config
+    assert (config.trainer.optimizer.moments_dtype, config.trainer.offload.activations) == ("float32", False)
+    assert config.policy.max_batch_size >= 256

@@ -44,7 +44,8 @@ def choose_sharing(
 def _obstacle(
     config: Config, settings: Mapping[str, Any], engine: EngineSpec, allocations: Sequence[HostAllocation]
 ) -> str:
-    devices = {(allocation.host.name, gpu) for allocation in allocations for gpu in allocation.gpu_ids or [None]}
+    # The GPUs of a host that is only assumed have no memory, and may turn out to be one.
+    devices = {(one.host.name, gpu and gpu.memory and gpu.id) for one in allocations for gpu in one.gpus or [None]}
     on_vllm, model_type = engine.name == "vllm", settings.get("model_type", "")
     is_listed = model_type in FAMILIES and not settings.keys() & {"text_config", "vision_config"}
     arguments = [key for key in config.policy.engine_args if on_vllm and key.startswith(_OTHER_WEIGHTS)]

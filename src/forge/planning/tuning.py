@@ -40,6 +40,8 @@ class _Sizes:
 _ON_A_GPU, _ON_A_CPU = _Sizes(4096, 8192, 32768), _Sizes(1024, 2048, 8192)
 _UNIT, _FEWEST_TOKENS = 512, 1024
 _LARGEST_BATCH = 1024
+# A larger cache would gain little from the few GiB that the savings free.
+_CACHED_TOKENS_WORTH_SAVING_FOR = 32768
 # Compiling takes about a minute, and saves about a quarter of each step.
 _WORTH_COMPILING_S = 240
 # The rest of a host's memory is for each role's Python, checkpoints on their way to the disk, and other programs.
@@ -148,7 +150,8 @@ class Tuner(Generic[SameConfig]):
 
     def _cache_for_a_group(self) -> float:
         """With less, a step reads all the weights for each token of only one or two sequences."""
-        return self._cache.within(self._cache.group) if self._shares_base and self._on_gpu else 0
+        wanted = min(self._cache.group, _CACHED_TOKENS_WORTH_SAVING_FOR * self._cache.token_bytes)
+        return self._cache.within(wanted) if self._shares_base and self._on_gpu else 0
 
     def _cache_shortfall(self) -> float:
         """The bytes of that which even the smallest micro-batches do not leave."""
@@ -187,7 +190,8 @@ class Tuner(Generic[SameConfig]):
         assert self._config.online
         self._cache = self._footprint.cache_needs(self._config.online)
         if self._cache_shortfall():
-            self._choose("policy.max_batch_size", SMALL_BATCH_SIZE, "to leave memory for the KV cache")
+            rows = max(SMALL_BATCH_SIZE, config.group_size)
+            self._choose("policy.max_batch_size", rows, "to leave memory for the KV cache")
             self._cache = self._footprint.cache_needs(self._config.online)
 
     def _choose_scoring(self) -> None:
