@@ -294,7 +294,7 @@ def _engine(config: Config, ranks: int, roles: dict[str, Resources], model_type:
 
 def _check_quantization(config: Config, assignment: Assignment, engine: EngineSpec, why_engine: str) -> None:
     """The engine checks the GPU's generation as it starts."""
-    own = sorted(config.policy.engine_args.keys() & {"quantization", "quantization_config"})
+    own = sorted(config.policy.engine_args.keys() & {"quantization", "quantization_config", "moe_backend"})
     problems = {
         "needs a GPU, and the policy has none": not assignment.roles["policy"].on_gpus,
         f"needs vLLM, and the engine is {why_engine}": engine.name != "vllm",

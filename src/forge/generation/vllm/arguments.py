@@ -82,7 +82,8 @@ def _fp8_arguments(spec: ModelSpec) -> dict[str, Any]:
             f"{current_platform.get_device_name()}; set it to null"
         )
     ignored = [f"re:{name}" for name in unquantized_layers(read_model_config(spec.folder))]
-    return {"quantization": "fp8_per_channel", "quantization_config": {"ignore": ignored}}
+    # vLLM 0.26's CUTLASS kernel for experts gets new tensors at each load, and its CUDA graphs go on reading the old.
+    return {"quantization": "fp8_per_channel", "quantization_config": {"ignore": ignored}, "moe_backend": "triton"}
 
 
 def _sizes_of_gemma4(spec: ModelSpec) -> dict[str, Any]:
