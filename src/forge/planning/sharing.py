@@ -45,13 +45,13 @@ def _obstacle(
     config: Config, settings: Mapping[str, Any], engine: EngineSpec, allocations: Sequence[HostAllocation]
 ) -> str:
     # The GPUs of a host that is only assumed have no memory, and may turn out to be one.
-    devices = {(one.host.name, gpu and gpu.memory and gpu.id) for one in allocations for gpu in one.gpus or [None]}
+    devices = {(one.host.name, *(gpu.id if gpu.memory else None for gpu in one.gpus)) for one in allocations}
     on_vllm, model_type = engine.name == "vllm", settings.get("model_type", "")
     is_listed = model_type in FAMILIES and not settings.keys() & {"text_config", "vision_config"}
     arguments = [key for key in config.policy.engine_args if on_vllm and key.startswith(_OTHER_WEIGHTS)]
     obstacles = {
-        "the trainer and the policy are not on one device": len(devices) > 1,
         "the trainer's ranks shard the weights": config.actors.trainer.ranks > 1,
+        "the trainer and the policy are not on one device": len(devices) > 1 or engine.tensor_parallel > 1,
         "trainer.offload.state keeps the weights elsewhere": config.trainer.offload.state is True,
         "the policy is sent merged weights": config.trainer.lora.sync == "merged",
         "the policy's weights are quantized": engine.quantization,
