@@ -65,16 +65,18 @@ class TrainerActor(ForgeActor):
         self._writing_thread = ThreadPoolExecutor(1, "forge-checkpoint", use_gpu)
 
     @concurrent_endpoint
+    async def accumulate(self, work: RankBatch) -> None:
+        """Compute this rank's share of some groups ahead of their batch. The weights stay as they are."""
+        async with self._weights_in_use:
+            await self._work_on(work.step, self._trainer.accumulate, work)
+
+    @concurrent_endpoint
     async def train_step(self, work: Batch | Sequence[RankBatch]) -> None:
         """Takes the whole batch, or this rank's part of each of its updates."""
         step = work.step if isinstance(work, Batch) else work[0].step
         async with self._weights_in_use:
-            if step != self._version + 1:
-                raise ValueError(f"the trainer holds version {self._version}, and cannot train step {step}")
-            sound, self._sound = self._sound, False
-            with metric_scope(step):
-                await self._in_thread(self._trainer.train_step, work)
-            self._version, self._sound = step, sound
+            await self._work_on(step, self._trainer.train_step, work)
+            self._version = step
 
     @concurrent_endpoint
     async def limit_microbatches(self, tokens: int) -> None:
@@ -179,6 +181,14 @@ class TrainerActor(ForgeActor):
             self._sound = False
             await self._in_thread(lambda: load(folder, self._trainer.state()))
             self._version, self._trainer.skipped_in_a_row, self._sound = version, skipped_in_a_row, True
+
+    async def _work_on(self, step: int, function: Callable[[Any], None], work: Any) -> None:
+        if step != self._version + 1:
+            raise ValueError(f"the trainer holds version {self._version}, and cannot train step {step}")
+        sound, self._sound = self._sound, False
+        with metric_scope(step):
+            await self._in_thread(function, work)
+        self._sound = sound
 
     async def _state(self, version: int) -> list[Any]:
         if not self._sound:

@@ -9,7 +9,7 @@ itself. A sample's last token predicts nothing, so it is no input.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from forge.images import PlacedImage, identities
 from forge.observability import record_metric
 from forge.observability.metrics import Records
 from forge.rl.objective import Objective, Unit
-from forge.rl.types import Batch, Episode, Group, RankBatch, Sample, Totals
+from forge.rl.types import Batch, Episode, Group, RankBatch, Sample, Slot, Totals
 
 _NO_PREFIX = np.zeros(0, int)
 
@@ -136,20 +136,38 @@ class _Part:
 
 
 def shard_batch(
-    batch: Batch, objective: Objective, config: TrainerConfig, ranks: int, updates: int = 1
+    batch: Batch,
+    objective: Objective,
+    config: TrainerConfig,
+    ranks: int,
+    updates: int = 1,
+    done: Set[Slot] = frozenset(),
+    parts_before: int = 0,
 ) -> list[list[RankBatch]]:
-    """For each rank, its part of each update. Ranks that split their tokens get the same parts."""
-    cp, by_update, computed = config.parallelism.cp, [], []
-    budget, bounds = config.resolved().max_tokens_per_microbatch * cp, np.linspace(0, len(batch.groups), updates + 1)
-    for start, stop in pairwise(bounds.round().astype(int)):
+    """For each rank, its part of each update, less the groups that are `done` in the parts that went ahead."""
+    by_update, computed = [], []
+    for start, stop in pairwise(np.linspace(0, len(batch.groups), updates + 1).round().astype(int)):
         groups = batch.groups[start:stop]
-        episodes = [episode for group in groups for episode in group.episodes]
-        totals = Totals(len(groups), len(episodes), sum(e.targets for e in episodes if not objective.is_masked(e)))
         computed += (kept := _with_gradient(groups, objective))
-        shards = _divide(kept, budget, ranks // cp, objective.unit)
-        by_update.append([RankBatch(batch.step, own, totals) for own in shards for _ in range(cp)])
+        shards = _divide([group for group in kept if group.prompt.slot not in done], config, ranks, objective.unit)
+        totals = _totals(groups, objective)
+        by_update.append([RankBatch(batch.step, own, totals, parts_before) for own in shards])
     record_metric("rl_trainer/skipped_token_fraction", 1 - _targets(computed) / (_targets(batch.groups) or 1))
+    if ahead := [group for group in computed if group.prompt.slot in done]:
+        record_metric("rl_trainer/ahead_token_fraction", _targets(ahead) / _targets(computed))
     return [list(own) for own in zip(*by_update, strict=True)]
+
+
+def shard_part(part: Batch, objective: Objective, config: TrainerConfig, ranks: int, before: int) -> list[RankBatch]:
+    """Each rank's share of some groups that go ahead of their batch, after so many parts `before` them."""
+    shards = _divide(_with_gradient(part.groups, objective), config, ranks, objective.unit)
+    totals = _totals(part.groups, objective)
+    return [RankBatch(part.step, own, totals, before) for own in shards]
+
+
+def _totals(groups: Sequence[Group], objective: Objective) -> Totals:
+    episodes = [episode for group in groups for episode in group.episodes]
+    return Totals(len(groups), len(episodes), sum(one.targets for one in episodes if not objective.is_masked(one)))
 
 
 def _targets(groups: Sequence[Group]) -> int:
@@ -173,16 +191,21 @@ def _with_gradient(groups: Sequence[Group], objective: Objective) -> list[Group]
     return [group for group in kept if group.episodes] or [replace(groups[0], episodes=(longest,))]
 
 
-def _divide(groups: Sequence[Group], budget: int, ranks: int, unit: Unit) -> list[tuple[Group, ...]]:
-    """Each rank's groups, with about as many tokens as the others'. One over `budget` may be cut between episodes."""
+def _divide(groups: Sequence[Group], config: TrainerConfig, ranks: int, unit: Unit) -> list[tuple[Group, ...]]:
+    """Each rank's groups, with about as many tokens as the others'. Ranks that split their tokens get the same.
+
+    A group that is larger than a micro-batch may be cut between episodes.
+    """
 
     def cut(part: _Part) -> Group:
         episodes = (member.episode for member in part.members if member.sample is member.episode.samples[0])
         return Group(groups[part.members[0].place[0]].prompt, tuple(episodes))
 
-    if ranks == 1:
-        return [tuple(groups)]
-    return [tuple(map(cut, own)) for own in _spread(groups, budget, ranks, unit if unit == "group" else "episode")]
+    if ranks == (cp := config.parallelism.cp):
+        return [tuple(groups)] * cp
+    budget = config.resolved().max_tokens_per_microbatch * cp
+    shards = _spread(groups, budget, ranks // cp, unit if unit == "group" else "episode")
+    return [tuple(map(cut, own)) for own in shards for _ in range(cp)]
 
 
 def pack(

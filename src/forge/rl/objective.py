@@ -153,3 +153,15 @@ class PolicyObjective(Objective):
             return 1 / totals.tokens
         length = episode.targets if self._settings.average == "episodes" else self.config.max_res_tokens
         return 1 / (totals.episodes * length)
+
+
+def sole_divisor(objective: Objective) -> Literal["tokens", "episodes"] | None:
+    """The one of the `Totals` that divides the whole loss, if the loss is known to use them in no other way."""
+    kind = type(objective)
+    if not isinstance(objective, PolicyObjective) or any(
+        getattr(kind, name) is not getattr(PolicyObjective, name) for name in ("__call__", "_weight")
+    ):
+        return None
+    if objective._settings.average == "tokens":
+        return "tokens"
+    return None if objective._settings.entropy_bonus else "episodes"

@@ -349,3 +349,6 @@ class RankBatch:
     step: int
     groups: tuple[Group, ...]
     totals: Totals
+    """Those of a part that comes ahead of its batch are the part's own."""
+    parts_before: int = 0
+    """The number of parts that came ahead, whose gradient this adds to. With 0 it starts from no gradient."""

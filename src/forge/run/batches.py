@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from forge.controller.replica import Replica, ReplicaFailure
 from forge.observability import Reduce, record_metric
 from forge.rl.types import Batch, Group, Slot
 
-# A message costs both sides more than a group does, and no group is needed before its step is whole.
+# A message costs both sides more than a group does, and the buffer needs no group before its step is whole.
 _GROUPS_A_MESSAGE = 32
 
 
@@ -25,6 +25,8 @@ class Batches:
         """The last step whose batch has gone to the algorithm."""
         self.closed = False
         """No more batches go out, as the run is stopping."""
+        self.on_add: Callable[[Group], None] = lambda _: None
+        """It is shown each group that goes into the replay buffer."""
         self._roles = roles
         self._changes = Changes()
 
@@ -128,6 +130,7 @@ class ReplayBuffer(Batches):
         with group.prompt.metric_scope():  # Here, as a checkpoint may keep a group that is not sent yet.
             record_metric("buffer/add/count_episodes_added", len(group.episodes), Reduce.SUM)
         self._unsent.append(group)
+        self.on_add(group)
         if len(self._unsent) == _GROUPS_A_MESSAGE or not awaited:
             await self._send()
 

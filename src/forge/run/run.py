@@ -12,11 +12,11 @@ from forge.config.keys import given
 from forge.config.user_code import load_callable
 from forge.controller.replica import Replica, ReplicaFailure
 from forge.errors import InputError
-from forge.models.packing import shard_batch
 from forge.observability import Tracer, metrics
 from forge.rl.types import Batch, Episode, Group, Prompt, Rollout, Slot
 from forge.rl.zero_variance import DynamicSampling, IdleSteps
 from forge.rollouts.sampler import PolicySampler, record_episodes, single_turn
+from forge.run import streaming
 from forge.run.batches import Batches
 from forge.run.batching import Batcher, LockstepBatcher
 from forge.run.checkpoints import Checkpoints
@@ -52,6 +52,9 @@ class Run:
         self._weights: Any = weights
         self._plan, self._checkpoints, self._logger = plan, checkpoints, logger
         self._objective = plan.algorithm.objective(self.config)
+        self._streamer = streaming.Streamer(self.config, self._objective, self.trainer)
+        if weights and streaming.can_stream(plan, self._objective) and streaming.pays(plan):
+            batches.on_add, self._streamer.version = self._streamer.offer, self.step
         self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models() if role in roles}
         self._lockstep = None
         if plan.in_lockstep:  # A user's rollouts or agents may wait for each other, as behind a semaphore.
@@ -84,8 +87,11 @@ class Run:
         return range(self.step + 1, self.config.steps + 1)
 
     async def take(self, step: int) -> Batch:
-        """The step's batch, from the replay buffer if the run has one, or else from the data set."""
-        batch = await self.buffer.take(step)
+        """The step's batch, from the replay buffer if the run has one, or else from the data set.
+
+        Meanwhile the trainer may compute the gradient of the groups that are there.
+        """
+        batch = await self._streamer.during(step, self.buffer.take(step))
         if any(slot.step == step for slot in self._unjudged):
             raise InputError("dynamic_sampling.enabled=true needs a loop that calls run.replacement for every group")
         return batch
@@ -99,18 +105,18 @@ class Run:
         return await self.with_logprobs("ref_model", group) if self.reference else group
 
     async def train_step(self, batch: Batch) -> None:
-        """Send each rank of the trainer only what it computes, and then begin a checkpoint if one is due."""
+        """Send each rank of the trainer only what it has yet to compute, and then begin a checkpoint if one is due."""
         config, step = self.config, batch.step
         self._logger.unwritten[step] = batch
         with metrics.metric_scope(step):
-            ranks, updates = config.actors.trainer.ranks, config.updates_per_batch
-            shards = shard_batch(batch, self._objective, config.trainer, ranks, updates)
+            shards = self._streamer.shard(batch)
         pausing = (
             self.policy.replica_set.serving if self.policy and given(config.policy.pause_for_training, False) else []
         )
         try:
             await _set_paused(pausing, True)
             await self.trainer.train_step.scatter(shards)
+            self._streamer.version = step
         finally:
             # Also after a cancellation, as a roll-back waits for the requests that are in flight.
             await asyncio.shield(_set_paused(pausing, False))

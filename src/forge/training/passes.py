@@ -67,17 +67,17 @@ class Passes:
         self,
         groups: Sequence[Group],
         one_pass: Callable[[MicroBatch], T],
-        begin: Callable[[], None] = lambda: None,
+        start_over: Callable[[], Sequence[Group]] | None = None,
         sharded: bool = False,
         unit: Unit = "sample",
     ) -> list[T]:
-        """The result of each micro-batch that has samples. `begin` is called before each attempt at them all.
+        """The result of each micro-batch that has samples.
 
-        Every rank has all of `groups`, unless they have been `sharded`. No micro-batch splits a `unit`.
+        Every rank has all of `groups`, unless they have been `sharded`. No micro-batch splits a `unit`. After a failed
+        attempt `start_over` gives the groups of the next: these, and any earlier ones whose gradient it has cost.
         """
         is_retry = False
         while True:
-            begin()
             results, overflow = self._attempt(self._pack(groups, sharded, unit), one_pass)
             finish_passes(self._lm)
             reports = self._world.gather((overflow, self._collectives.count()))
@@ -87,7 +87,7 @@ class Passes:
             if len({count for _, count in reports}) > 1:  # Ranks that are out of step must never reduce a gradient.
                 raise MicroBatchTooLarge(budget)
             self._split(overflows[0], budget)
-            is_retry = True
+            groups, is_retry = start_over() if start_over else groups, True
 
     @torch.no_grad()
     def logprobs(self, groups: Sequence[Group], **settings: Any) -> list[list[np.ndarray]]:

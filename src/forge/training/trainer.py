@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -23,10 +22,11 @@ from forge.models.truncation import distribution_of
 from forge.moe.layers import expert_layer
 from forge.moe.replay import RouterReplay
 from forge.observability import Reduce, Tracer, notice, record_metric
-from forge.observability.metrics import Records, metric_scope
+from forge.observability.metrics import Records, absorb, metric_scope
 from forge.rl.objective import ModelOutput, Objective
 from forge.rl.types import Batch, Group, RankBatch
 from forge.training import checkpoint, outputs, parallel
+from forge.training.accumulation import Accumulation, PassResult
 from forge.training.checkpoint_format import State
 from forge.training.flops import FlopCounter, matmul_rate
 from forge.training.optimizer import Optimizer, Update
@@ -58,17 +58,29 @@ class Trainer:
         self._optimizer = Optimizer(self.lm, config.trainer.optimizer, config.steps, world)
         self._matmul_rate = matmul_rate(world.device, getattr(torch, spec.dtype))
         self.skipped_in_a_row = 0
+        self._ahead: Accumulation | None = None
         self.passes.warm_up(spec.max_tokens, self._temperature, objective.entropy_gradient, self._truncation)
         if world.device.type == "cuda":
             self.state()  # It makes the moments now: a micro-batch can be split if memory runs out, and they cannot.
+
+    def accumulate(self, work: RankBatch) -> None:
+        """Add the gradient of some groups ahead of their batch. The first part's totals stand in for the step's."""
+        began, ahead = time.perf_counter(), self._continued(work)
+        if not ahead.parts:
+            self._seed(work.step)
+        with metric_scope(ahead.records):
+            self._compute(ahead, work.groups, work.step - 1)
+        ahead.parts, ahead.seconds = ahead.parts + 1, ahead.seconds + time.perf_counter() - began
+        self._ahead = ahead
 
     def train_step(self, work: Batch | Sequence[RankBatch]) -> None:
         """Takes a whole batch, or this rank's part of each of its updates."""
         updates = self._own(work, self._config.updates_per_batch) if isinstance(work, Batch) else work
         began, step, tokens, flops = time.perf_counter(), updates[0].step, 0.0, 0.0
-        # So a step's random numbers do not depend on the steps before it, and a checkpoint need not hold their state.
-        share = self._world.rank // self.lm.context_size
-        torch.manual_seed(random.Random(f"{self._config.seed}/{step}/{share}").getrandbits(63))
+        if self._ahead and updates[0].parts_before:
+            began -= self._ahead.seconds
+        else:
+            self._seed(step)
         if step == 1 and self._config.trainer.lora.rank and not self._config.online:  # A policy can write its targets.
             groups = [group for update in updates for group in update.groups]
             require_learnable_tokens(self.lm.model, self._world, self._spec, groups)
@@ -85,6 +97,11 @@ class Trainer:
         record_metric("rl_trainer/tokens_per_s", tokens / seconds, Reduce.SUM)
         record_metric("rl_trainer/mfu", flops / seconds / self._matmul_rate)
         self._record_expert_load()
+
+    def _seed(self, step: int) -> None:
+        """So a step's random numbers do not depend on the steps before it, and a checkpoint needs no state of them."""
+        share = self._world.rank // self.lm.context_size
+        torch.manual_seed(random.Random(f"{self._config.seed}/{step}/{share}").getrandbits(63))
 
     def _own(self, batch: Batch, updates: int) -> list[RankBatch]:
         return shard_batch(batch, self._objective, self._config.trainer, self._world.size, updates)[self._world.rank]
@@ -116,50 +133,73 @@ class Trainer:
     def backward(self, work: Sequence[Group] | RankBatch, is_first: bool = True) -> tuple[float, float, float]:
         """Compute the gradient of one update's loss. Returns this rank's tokens, FLOPs and part of the loss."""
         own = work if isinstance(work, RankBatch) else self._own(Batch(0, tuple(work)), 1)[0]
-        if self._replay:
-            _require_routing(own.groups)
-        results = self._passes_of(own, own.step - 1 if is_first else None)
+        if (done := self._continued(own)).parts:
+            done.rescale(self.lm, self._objective, own.totals)
+            absorb(done.records)
+        self._compute(done, own.groups, own.step - 1 if is_first else None)
+        results = self._report(done)
         parallel.finish_gradients(self.lm)
         if self._replay:
             self._check_replay(self._replay)
         return results
+
+    def _continued(self, work: RankBatch) -> Accumulation:
+        """The parts that `work` follows. Any others are discarded."""
+        ahead, self._ahead = self._ahead, None
+        if not work.parts_before:
+            self.lm.zero_grad()
+            self._forget_tally()
+            if ahead:
+                self.passes.forget_expert_load()
+            return Accumulation(work.step, work.totals)
+        if not ahead or (ahead.step, ahead.parts) != (work.step, work.parts_before):
+            raise ValueError(f"the trainer does not hold just the first {work.parts_before} parts of step {work.step}")
+        return ahead
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Records:
         """This rank's part of the objective's metrics on held-out groups, and of `avg_loss`. It changes nothing."""
         (own,) = self._own(batch, 1)
         with metric_scope(records := Records()):
-            record_metric("avg_loss", self._passes_of(own, batch.step)[2], Reduce.SUM)
+            self._compute(done := Accumulation(own.step, own.totals), own.groups, batch.step)
+            record_metric("avg_loss", self._report(done)[2], Reduce.SUM)
         self.passes.forget_expert_load()
         return records
 
-    def _passes_of(self, work: RankBatch, version: int | None) -> tuple[float, float, float]:
+    def _compute(self, done: Accumulation, groups: Sequence[Group], version: int | None) -> None:
         objective, on_device = self._objective, partial(to_device, dtype=torch.float32, device=self.lm.device)
 
-        def begin() -> None:
-            if self._replay:
-                self._replay.take_tally()
+        def start_over() -> list[Group]:
+            done.clear()
+            self._forget_tally()
+            return done.groups
 
-        def one_pass(microbatch: MicroBatch) -> tuple[int, int, torch.Tensor, list[tuple[str, torch.Tensor]]]:
+        def one_pass(microbatch: MicroBatch) -> PassResult:
             samples, episodes = ([getattr(one, name) for one in microbatch.members] for name in ("sample", "episode"))
             computed = self._own_reference(microbatch)
             with self._routed(microbatch):
                 scores = self.lm(microbatch, self._temperature, objective.entropy_gradient, self._truncation)
                 output = ModelOutput(scores[0], scores[1], samples, episodes, version, on_device, computed)
-                part = objective(output, samples, work.totals) if samples else output.logprobs.sum() * 0
+                part = objective(output, samples, done.totals) if samples else output.logprobs.sum() * 0
                 if torch.is_grad_enabled():
                     # FSDP2 averages gradients over the ranks, and the loss is their sum.
                     (part * self._world.size).backward()
-            return len(microbatch), self._flops(microbatch), part.detach(), output.recorded
+            return PassResult(len(microbatch), self._flops(microbatch), part.detach(), output.recorded)
 
-        results = self.passes.run(work.groups, one_pass, begin, sharded=True, unit=objective.unit)
-        tokens, flops, loss = (float(sum(result[column] for result in results)) for column in (0, 1, 2))  # type: ignore[misc]
-        recorded = defaultdict(list)
-        for name, values in (pair for result in results for pair in result[3]) if self._reports else ():
-            recorded[name].append(values)
-        for name, parts in recorded.items():
-            record_metric(name, (values := torch.cat(parts).double()).mean(), count=len(values))
-        return tokens / self.lm.context_size, flops / self.lm.context_size, loss if self._reports else 0.0
+        if self._replay and torch.is_grad_enabled():
+            _require_routing(groups)
+        done.groups += groups
+        done.add(self.passes.run(groups, one_pass, start_over, sharded=True, unit=objective.unit))
+
+    def _report(self, done: Accumulation) -> tuple[float, float, float]:
+        if self._reports:
+            done.record_means()
+        tokens, flops = sum(one.tokens for one in done.results), sum(one.flops for one in done.results)
+        return tokens / self.lm.context_size, flops / self.lm.context_size, done.loss if self._reports else 0.0
+
+    def _forget_tally(self) -> None:
+        if self._replay:
+            self._replay.take_tally()
 
     @torch.no_grad()
     def _own_reference(self, microbatch: MicroBatch) -> dict[str, torch.Tensor]:
