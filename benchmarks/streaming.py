@@ -91,7 +91,8 @@ def main() -> None:
             patch.multiple("forge.run.roles", PolicyActor=Policy, TrainerActor=Trainer),
             patch("forge.run.streaming.pays", return_value=options.run == "streamed"),
         ):
-            return launch(app.ALGORITHM, arguments=overrides)
+            launch(app.ALGORITHM, arguments=overrides)
+        return
     for way in ("whole", "streamed"):
         row = measure(way, options.steps, overrides)
         print(

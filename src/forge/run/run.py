@@ -133,6 +133,7 @@ class Run:
                 self._logger.note_evaluation(step, [await self.evaluate(step, name) for name in names])
         self.buffer.advance(step)
         self._prompts.pop(step, None)
+        self._streamer.forget(step)
         results = await self._logger.write(self._logger.unwritten.get(step, batch))
         if self.policy:
             self._idle_steps.check(batch, results.get("rl_trainer/grad_norm"))

@@ -122,6 +122,10 @@ class Streamer:
         done = {group.prompt.slot for group in arrivals.sent}
         return shard_batch(batch, self._objective, config.trainer, ranks, updates, done, arrivals.parts)
 
+    def forget(self, step: int) -> None:
+        """For a loop that calls the trainer itself."""
+        self._steps.pop(step, None)
+
 
 def _has_unchanged(batch: Batch, groups: list[Group]) -> bool:
     """Whether each of the groups is in the batch, alone in its slot."""
