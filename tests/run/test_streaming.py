@@ -6,6 +6,7 @@ import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -110,6 +111,21 @@ def test_running_out_of_memory_computes_the_earlier_parts_again(model_folder, in
     plain.assert_same_tensors(actual, expected)
     assert row.pop("faults/count_microbatch_splits") == 1 and row.pop(AHEAD)
     assert row == pytest.approx(whole, rel=1e-4)
+
+
+def test_router_replay_counts_the_choices_of_all_parts(model_folder):
+    def routed(sample):
+        experts = np.random.default_rng(len(sample)).random((len(sample) - 1, 2, 4)).argsort()[..., :2]
+        return (replace(sample, routing=(experts.astype(np.uint8),)),)
+
+    own = Batch(1, tuple(group.with_each("samples", map(routed, group.samples)) for group in batch().groups))
+    settings = ("trainer.router_replay=true", "trainer.max_tokens_per_microbatch=1")
+    trainer = trainer_for(ALONE, model_folder("qwen3_moe"), *settings)
+    expected, whole, _ = outcome(trainer, ALONE, (), lambda _: own)
+    for before_part in (fail_once(trainer, None), fail_once(trainer, 2)):
+        actual, row, _ = outcome(trainer, ALONE, own.groups, lambda _: own, before_part)
+        plain.assert_same_tensors(actual, expected)
+        assert row[AHEAD] and row["moe/rerouted_fraction"] == whole["moe/rerouted_fraction"] > 0
 
 
 def in_each_layout(world, folder, dtype, layouts):
