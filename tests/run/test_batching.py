@@ -6,6 +6,7 @@ import pytest
 from forge.rl import Slot
 from forge.run.batching import Batcher, LockstepBatcher
 from tests import tiny
+from tests.run.command import Command
 
 
 @pytest.mark.parametrize(("replicas", "expected"), [(1, [[5], [0, 1, 2], [3, 4]]), (2, [[5], [4], [0, 1, 2], [3]])])
@@ -72,3 +73,44 @@ def test_a_round_goes_ahead_without_rollouts_that_wait_for_it():
         return await asyncio.wait_for(asyncio.gather(*map(roll_out, range(3))), 60)
 
     assert asyncio.run(main()) == [0, 1, 2]
+
+
+# The trainer and the reference note when they begin and end. Both are slow, so they would overlap.
+NOTING = """
+import sys, time
+from pathlib import Path
+from apps.grpo import main
+from forge.run import roles
+
+def noted(function):
+    def call(work):
+        with open(FOLDER / "turns", "a", buffering=1) as file:
+            print("begin", file=file)
+            time.sleep(0.2)
+            result = function(work)
+            print("end", file=file)
+        return result
+    return call
+
+class Trainer(roles.TrainerActor):
+    def setup(self):
+        super().setup()
+        self._trainer.train_step = noted(self._trainer.train_step)
+
+class Reference(roles.ReferenceActor):
+    def setup(self):
+        super().setup()
+        self._reference.score = noted(self._reference.score)
+
+FOLDER = Path(sys.argv[2].partition("=")[2])
+roles.TrainerActor, roles.ReferenceActor = Trainer, Reference
+main.launch(main.grpo)
+"""
+
+
+@pytest.mark.actors
+def test_where_the_policy_pauses_the_reference_takes_turns_with_the_trainer(config, tmp_path):
+    settings = ("policy.pause_for_training=true", "steps=3")
+    Command(config, tmp_path, *settings, program=("-c", NOTING), env={"CUDA_VISIBLE_DEVICES": ""}).finish()
+    turns = (tmp_path / "turns").read_text().split()
+    assert len(turns) >= 12 and turns == ["begin", "end"] * (len(turns) // 2)

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -55,7 +55,9 @@ class Run:
         self._streamer = streaming.Streamer(self.config, self._objective, self.trainer)
         if weights and streaming.can_stream(plan, self._objective) and streaming.pays(plan):
             batches.on_add, self._streamer.version = self._streamer.offer, self.step
-        self._scorers = {role: self._batcher(roles[role]) for role in self.config.frozen_models() if role in roles}
+        self._pauses = bool(self.policy and self.trainer and given(self.config.policy.pause_for_training, False))
+        self._trainers_device = asyncio.Lock()
+        self._scorers = {role: self._batcher(role) for role in self.config.frozen_models() if role in roles}
         self._lockstep = None
         if plan.in_lockstep:  # A user's rollouts or agents may wait for each other, as behind a semaphore.
             self._lockstep = LockstepBatcher(self.policy, 1 if self.config.rollout or self.config.agent else None)
@@ -67,9 +69,17 @@ class Run:
             self._dynamic_sampling = DynamicSampling(config)
             self._idle_steps = IdleSteps(config, self._objective.needs_advantages)
 
-    def _batcher(self, role: Any) -> Batcher:
-        size = given(self.config.reference.groups_per_call, 1)
-        return Batcher(role.score_together.route, size, lambda: len(role.replica_set.serving))
+    def _batcher(self, name: str) -> Batcher:
+        """Where the policy pauses, a frozen model takes turns with the trainer too, as time-slicing slows both."""
+        role, size = self.roles[name], given(self.config.reference.groups_per_call, 1)
+        is_alone = len(self._plan.assignment.roles[name].allocations) == 1
+        takes_turns = self._pauses and is_alone and streaming.beside_the_trainer(self._plan, name)
+
+        async def score(groups: list[Group]) -> list[Group]:
+            async with self._trainers_device if takes_turns else nullcontext():
+                return await role.score_together.route(groups)
+
+        return Batcher(score, size, lambda: len(role.replica_set.serving))
 
     def _choose_rollout(self) -> Rollout:
         if self.config.rollout:
@@ -110,16 +120,15 @@ class Run:
         self._logger.unwritten[step] = batch
         with metrics.metric_scope(step):
             shards = self._streamer.shard(batch)
-        pausing = (
-            self.policy.replica_set.serving if self.policy and given(config.policy.pause_for_training, False) else []
-        )
-        try:
-            await _set_paused(pausing, True)
-            await self.trainer.train_step.scatter(shards)
-            self._streamer.version = step
-        finally:
-            # Also after a cancellation, as a roll-back waits for the requests that are in flight.
-            await asyncio.shield(_set_paused(pausing, False))
+        async with self._trainers_device:
+            pausing = self.policy.replica_set.serving if self._pauses else []
+            try:
+                await _set_paused(pausing, True)
+                await self.trainer.train_step.scatter(shards)
+                self._streamer.version = step
+            finally:
+                # Also after a cancellation, as a roll-back waits for the requests that are in flight.
+                await asyncio.shield(_set_paused(pausing, False))
         # The last step's is saved once the trainer is idle, which needs no copy.
         if step < config.steps and self._checkpoints.due(step):
             await self._checkpoints.begin(step, await self.buffer.after(step), partial(self._logger.written, step))

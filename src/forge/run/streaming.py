@@ -36,11 +36,16 @@ def can_stream(plan: Plan, objective: Objective) -> bool:
 
 def pays(plan: Plan) -> bool:
     """On one device the trainer would only take time from the tail, unless the policy waits for an environment."""
-    policy, trainer = (
-        {(one.host.name, gpu) for one in plan.assignment.roles[role].all_allocations for gpu in one.gpu_ids or [None]}
-        for role in ("policy", "trainer")
+    return not beside_the_trainer(plan, "policy") or "environment" in plan.config.roles()
+
+
+def beside_the_trainer(plan: Plan, role: str) -> bool:
+    """Whether a role shares a GPU with the trainer, or without one a host."""
+    own, trainers = (
+        {(one.host.name, gpu) for one in plan.assignment.roles[name].all_allocations for gpu in one.gpu_ids or [None]}
+        for name in (role, "trainer")
     )
-    return policy.isdisjoint(trainer) or "environment" in plan.config.roles()
+    return not own.isdisjoint(trainers)
 
 
 @dataclass
