@@ -18,6 +18,7 @@ from forge.models.causal_lm import CausalLM
 from forge.models.compiling import compile_model
 from forge.models.loading import empty_model, load_model, rescaled, weights_of
 from forge.models.lora import adapters_of, add_adapters
+from forge.models.shared_base import model_on_shared_base
 from forge.moe.replay import experts_modules, recording
 from forge.rl.types import Completion
 from forge.weights.buckets import Reader, place
@@ -139,6 +140,7 @@ def _starting_model(spec: ModelSpec, device: torch.device) -> Any:
     """The model at the start, which lacks the values that each version brings."""
     if not spec.synced_adapter:
         return rescaled(empty_model(spec, device))
-    model = load_model(spec, dtype := getattr(torch, spec.dtype))
+    dtype = getattr(torch, spec.dtype)
+    model = model_on_shared_base(spec, device) if spec.shared_base else load_model(spec, dtype)
     add_adapters(model, spec.synced_adapter, dtype)
     return model.to(device)

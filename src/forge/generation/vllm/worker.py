@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from forge.generation.vllm import internals
 from forge.generation.vllm.adapter import AdapterLoader
@@ -95,3 +96,4 @@ register_model_loader(LOAD_FORMAT)(SharedBaseLoader)
 internals.when_built(_embed_placeholders_as_padding)
 if current_platform.is_cuda():
     _use_own_logprob_kernel()
+    register_backend(AttentionBackendEnum.FLASH_ATTN, "forge.generation.vllm.attention.GroupAttentionBackend")
