@@ -1,9 +1,6 @@
-from functools import partial
-
 import pytest
 import torch
 
-from forge.models import compiling
 from forge.models.causal_lm import CausalLM
 from forge.models.logprob_kernel import logprobs_and_entropy
 from forge.models.packing import MicroBatch
@@ -71,7 +68,7 @@ def test_a_model_that_scales_its_logits_gets_the_same_scores_and_gradients(model
     prompt, response, temperature = [1, 9, 20], [31, 8, 12, 5], 0.7
     model, lm = plain.load(model_folder("granite")), CausalLM(plain.load(model_folder("granite")).to(DEVICE))
     lm.calibrate(64)
-    lm.score = partial(compiling._score_by_kernel, lm)
+    lm.scores_by_kernel = True
     logprobs, entropy = lm(MicroBatch().add(prompt, [response]), temperature, entropy_gradient)
     assert lm.transform.scale != 1 and entropy.requires_grad == entropy_gradient
     (logprobs + entropy).sum().backward()

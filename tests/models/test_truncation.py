@@ -59,7 +59,7 @@ def test_the_expected_gradient_is_that_of_the_samplers_expected_reward(model_fol
     episodes = (tiny.episode(prompt.token_ids, [t], [chances[t].log().item()], advantage=weights[t]) for t in tokens)
     trainer = Trainer(config_with(limit), tiny.spec(model_folder("granite")), World(0, 1, DEVICE))
     if by_kernel:
-        trainer.lm.score = lambda *args, **settings: compiling._score_by_kernel(trainer.lm, *args, **settings)
+        trainer.lm.scores_by_kernel = True
     trainer.backward([Group(prompt, tuple(episodes))])
     plain.assert_same_tensors(*({n: p.grad for n, p in one.named_parameters()} for one in (trainer.lm.model, model)))
     entropy = torch.distributions.Categorical(chances).entropy().item()

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from forge.models.attention_kernels import Blockwise, Flash, Tile, joined, run, tiles_of
+from forge.models.attention_kernels import Blockwise, Flash, Kernel, Tile, has_tree_kernel, joined, run, tiles_of
 from forge.models.device import to_device
 from forge.models.packing import Span
 
@@ -100,10 +100,14 @@ class _Run(NamedTuple):
 
 
 class PackedAttention:
-    """Each span's keys are gathered behind its prefix's, which makes it an ordinary causal sequence."""
+    """Each span attends to its prefix, and causally to itself.
+
+    Forge's own kernel reads the keys in place. For torch's they are gathered, which makes each span a whole sequence.
+    """
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans, self._device = spans, device
+        self._trees: dict[tuple[float, int | None], Kernel] = {}
         self._gathered: dict[int | None, _GatheredKeys] = {}
         self._runs: dict[Tensor | None, list[_Run]] = {}
         self._joined: dict[tuple[Tensor | None, int | None], list[_Run | Tile]] = {}
@@ -113,11 +117,18 @@ class PackedAttention:
         if not Flash.serves(query, value, layer.softcap):
             runs = self._short_runs_joined(query, layer) if query.is_cpu else self._runs_of(layer.blocks)
             return _blockwise(query, key, value, layer, runs)[None]
-        output = self._flash(query, key, value, layer)
+        output = (self._tree if has_tree_kernel(query) else self._flash)(query, key, value, layer)
         if layer.blocks is not None and (images := [one for one in self._runs_of(layer.blocks) if not one.causal]):
             rows = to_device(np.concatenate([image.tokens for image in images]), torch.long, self._device)
             output = output.index_copy(0, rows, _blockwise(query.index_select(0, rows), key, value, layer, images))
         return output[None]
+
+    def _tree(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        from forge.models.tree_attention import TreeAttention
+
+        if (kind := (layer.scale, layer.window)) not in self._trees:
+            self._trees[kind] = TreeAttention(self._spans, *kind, self._device)
+        return run(self._trees[kind], query, key, value, layer.sinks)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         keys = self._keys(layer.window)

@@ -6,12 +6,14 @@ A sink only adds to that sum, so no kernel has to know of sinks.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from forge.config.env import has_compiler
 
 _MOST_ROWS, _LEAST_ROWS = 256, 32
 _TILE_SCORES = {"cpu": 1 << 23, "cuda": 1 << 27}
@@ -57,6 +59,16 @@ class _WithSinks(torch.autograd.Function):
             weights = (sinks.float()[:, None] - logsumexp).exp()
             of_sinks = -(weights * (gradient * output).sum(-1, dtype=torch.float32).T).sum(1)
         return None, *ctx.kernel.backward(gradient.contiguous(), *saved), of_sinks
+
+
+def has_tree_kernel(query: Tensor) -> bool:
+    """Whether `TreeAttention` takes the place of `Flash`. Its tiles are sized for Hopper's registers."""
+    return query.shape[-1] <= 128 and _is_hopper_with_triton(query.device)
+
+
+@cache
+def _is_hopper_with_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and has_compiler()
 
 
 @dataclass(frozen=True)

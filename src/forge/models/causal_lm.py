@@ -65,6 +65,8 @@ class CausalLM(nn.Module):
         self.recomputed_blocks = 0
         """How many blocks the backward pass of the next micro-batch computes again."""
         self.transform = LogitTransform()
+        self.scores_by_kernel = False
+        """Whether Forge's Triton kernel turns logits into log-probs. It takes no soft cap."""
 
     @property
     def device(self) -> torch.device:
@@ -103,8 +105,10 @@ class CausalLM(nn.Module):
         return TokenSplit(len(microbatch), self.context_group) if self.context_group else None
 
     def _scores(self, hidden: Tensor, targets: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
-        score = partial(self.score, **settings)
-        rows = max(1, CHUNK_LOGITS[self.device.type] // self.model.get_output_embeddings().weight.shape[0])
+        score, rows = partial(self._score_by_kernel if self.scores_by_kernel else self.score, **settings), self._chunk
+        if self.scores_by_kernel and torch.is_grad_enabled() and not self.recomputed_blocks:
+            # The kernel needs no memory beside the logits, so they are kept as long as all other activations are.
+            return score(hidden, targets)
         # Each chunk's logits are dropped, and computed again in the backward pass.
         chunks = [
             checkpoint(score, states, ids, use_reentrant=False, preserve_rng_state=False)
@@ -112,6 +116,11 @@ class CausalLM(nn.Module):
         ]
         logprobs, entropy = zip(*chunks, strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
+
+    @property
+    def _chunk(self) -> int:
+        """The rows of a chunk of logits."""
+        return max(1, CHUNK_LOGITS[self.device.type] // self.model.get_output_embeddings().weight.shape[0])
 
     def predictors(
         self, microbatch: MicroBatch, attend: Attention | None = None, mixing: Mixing | None = None
@@ -174,6 +183,16 @@ class CausalLM(nn.Module):
             with torch.no_grad():
                 entropy = -logprobs.exp().mul_(logprobs).sum(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy
+
+    def _score_by_kernel(
+        self, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool, truncation: Truncation
+    ) -> tuple[Tensor, Tensor]:
+        from forge.models.logprob_kernel import logprobs_and_entropy
+
+        logits, scale = self.model.get_output_embeddings()(hidden), self.transform.scale / temperature
+        truncation.apply_in_place(logits, targets, scale, self._chunk)
+        logprobs, entropy = logprobs_and_entropy(logits, targets, scale, overwrite=True)
+        return logprobs, entropy if entropy_gradient else entropy.detach()
 
     def _tensor(self, values: list[int]) -> Tensor:
         return to_device(values, torch.long, self.device)

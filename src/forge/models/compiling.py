@@ -2,17 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from forge.errors import InputError
 from forge.models.causal_lm import CausalLM
 from forge.models.loading import blocks_of
 from forge.models.packing import MicroBatch
-from forge.models.truncation import Truncation
 from forge.moe.layers import holds_experts
 from forge.observability import notice
 
@@ -28,8 +25,9 @@ def compile_model(lm: CausalLM) -> None:
     torch._dynamo.config.recompile_limit = _VARIANTS
     for block in blocks_of(lm):
         block.forward = _compiled(block.forward)
-    has_kernel = lm.device.type == "cuda" and lm.transform.cap is None
-    lm.score = partial(_score_by_kernel, lm) if has_kernel else _compiled(lm.score)  # type: ignore[method-assign]
+    lm.scores_by_kernel = lm.device.type == "cuda" and lm.transform.cap is None
+    if not lm.scores_by_kernel:
+        lm.score = _compiled(lm.score)  # type: ignore[method-assign]
     for module in lm.modules():
         if any(map(holds_experts, module.children())):
             # Routers get hooks later, which compiled code would not notice, and experts have kernels of their own.
@@ -39,16 +37,6 @@ def compile_model(lm: CausalLM) -> None:
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # That fusion depends on the number of tokens, and would have each block compiled again at its thresholds.
     return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
-
-
-def _score_by_kernel(
-    lm: CausalLM, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool, truncation: Truncation
-) -> tuple[Tensor, Tensor]:
-    from forge.models.logprob_kernel import logprobs_and_entropy
-
-    logits, scale = lm.model.get_output_embeddings()(hidden), lm.transform.scale / temperature
-    logprobs, entropy = logprobs_and_entropy(truncation.apply(logits, targets, scale), targets, scale)
-    return logprobs, entropy if entropy_gradient else entropy.detach()
 
 
 def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:

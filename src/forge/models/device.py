@@ -5,7 +5,7 @@ sends float32 linear layers to MKL, which on AMD's takes 1.4 times as long as on
 of decoding.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from forge.config.env import has_compiler
+
 # Below this many weights, or for no rows, the call costs more than it saves.
 _SMALLEST_FOR_ONEDNN = 1 << 16
 _FEW_ROWS = 32
+_SMALLEST_FOR_TRITON = 1 << 20
+_has_compiler = cache(has_compiler)
 
 
 def to_device(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -58,7 +62,12 @@ class ComputeCopies:
 def _accumulate(master: Tensor, copy: Tensor) -> None:
     """The micro-batches' gradients add up in float32."""
     assert copy.grad is not None
-    master.grad = copy.grad.float() if master.grad is None else master.grad.add_(copy.grad)
+    if copy.is_cuda and copy.numel() >= _SMALLEST_FOR_TRITON and _has_compiler():
+        from forge.models.accumulation_kernel import accumulated
+
+        master.grad = accumulated(master.grad, copy.grad)
+    else:
+        master.grad = copy.grad.float() if master.grad is None else master.grad.add_(copy.grad)
     copy.grad = None
 
 

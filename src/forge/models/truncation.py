@@ -33,6 +33,12 @@ class Truncation:
             least = least.minimum(logits.detach().gather(1, targets[:, None]))
         return logits.masked_fill(logits < least, _EXCLUDED)
 
+    def apply_in_place(self, logits: Tensor, targets: Tensor, scale: float, rows: int) -> None:
+        """As `apply`, so many `rows` at a time. Autograd need not know: a softmax gives such tokens no gradient."""
+        if self != UNTRUNCATED:
+            for chunk, own in zip(logits.detach().split(rows), targets.split(rows), strict=True):
+                chunk.copy_(self.apply(chunk, own, scale))
+
     @torch.compiler.disable  # How far it searches depends on the values.
     def _least_kept(self, logits: Tensor, scale: float) -> Tensor:
         """[rows, 1]. Tokens that tie with it are kept too."""
