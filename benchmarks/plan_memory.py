@@ -22,6 +22,7 @@ from forge.config.loading import build, parse_override
 from forge.config.model import ModelSpec
 from forge.config.schema import Config
 from forge.data.rows import Row
+from forge.models.attention_kernels import has_tree_kernel
 from forge.planning.memory import GIB, Compute, trainer_memory
 from forge.planning.shape import read_shape
 from forge.rl import Batch, Completion, Episode, Group, PolicyObjective, Prompt, Slot
@@ -115,7 +116,8 @@ def compare(run: Run, fake: bool) -> tuple[float, int, int]:
         Path(folder, "config.json").write_text(json.dumps(settings))
         config = config_of([*overrides.split(), *["trainer.backend.experts=torch_mm"] * fake])
         spec = ModelSpec(folder, folder, "bfloat16", config.batch_shape().longest, random_seed=0)
-        parts = dict(trainer_memory(config, read_shape(spec), Compute("bfloat16", on_gpu=True)).parts)
+        compute = Compute("bfloat16", on_gpu=True, tree_kernel=not fake and has_tree_kernel(torch.device("cuda")))
+        parts = dict(trainer_memory(config, read_shape(spec), compute).parts)
         parts.pop("dispatch buffers", None)  # They are not torch's.
         if fake:
             from benchmarks.fake_gpu import counting, fake_world

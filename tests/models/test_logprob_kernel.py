@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from forge.models import causal_lm
 from forge.models.causal_lm import CausalLM
 from forge.models.logprob_kernel import logprobs_and_entropy
 from forge.models.packing import MicroBatch
@@ -63,15 +64,32 @@ def test_a_rank_may_have_no_targets(dtype):
     assert logits.grad.shape == (0, 9)
 
 
-@pytest.mark.parametrize("entropy_gradient", [False, True])
-def test_a_model_that_scales_its_logits_gets_the_same_scores_and_gradients(model_folder, entropy_gradient):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_logits_that_are_overwritten_become_their_gradient_and_serve_no_second_pass(dtype):
+    torch.manual_seed(0)
+    given = torch.randn(3, 20_011, dtype=dtype, device=DEVICE, requires_grad=True)
+    targets, logits = torch.tensor([0, 9000, 20_010], device=DEVICE), given.clone()
+    expected, loss = (sum(logprobs_and_entropy(one, targets, 2.0, one is logits)).sum() for one in (given, logits))
+    loss.backward(retain_graph=True)
+    assert torch.equal(given.grad, torch.autograd.grad(expected, given)[0]) and torch.equal(logits, given.grad)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(("entropy_gradient", "recomputed"), [(False, 0), (True, 0), (True, 1)])
+def test_a_model_that_scales_its_logits_gets_the_same_scores_and_gradients(
+    model_folder, monkeypatch, entropy_gradient, recomputed
+):
     prompt, response, temperature = [1, 9, 20], [31, 8, 12, 5], 0.7
     model, lm = plain.load(model_folder("granite")), CausalLM(plain.load(model_folder("granite")).to(DEVICE))
     lm.calibrate(64)
-    lm.scores_by_kernel = True
+    lm.scores_by_kernel, lm.recomputed_blocks, head, rows = True, recomputed, lm.model.get_output_embeddings(), []
+    monkeypatch.setitem(causal_lm.CHUNK_LOGITS, DEVICE.type, 3 * head.out_features)
+    head.register_forward_hook(lambda *call: rows.append(call[2].shape[-2]))
     logprobs, entropy = lm(MicroBatch().add(prompt, [response]), temperature, entropy_gradient)
     assert lm.transform.scale != 1 and entropy.requires_grad == entropy_gradient
     (logprobs + entropy).sum().backward()
+    assert sorted(filter(None, rows)) == ([1, 1, 3, 3] if recomputed else [4])
 
     logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
     exact, exact_entropy = in_float64(logits, torch.tensor(response), 1 / temperature)

@@ -5,7 +5,6 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from forge.generation.engine import Request
-from forge.models import compiling
 from forge.models.loading import weights_of
 from forge.models.truncation import Truncation
 from forge.observability import metrics
@@ -58,8 +57,7 @@ def test_the_expected_gradient_is_that_of_the_samplers_expected_reward(model_fol
     weights = (chances * rewards * len(tokens)).tolist()
     episodes = (tiny.episode(prompt.token_ids, [t], [chances[t].log().item()], advantage=weights[t]) for t in tokens)
     trainer = Trainer(config_with(limit), tiny.spec(model_folder("granite")), World(0, 1, DEVICE))
-    if by_kernel:
-        trainer.lm.scores_by_kernel = True
+    trainer.lm.scores_by_kernel = by_kernel
     trainer.backward([Group(prompt, tuple(episodes))])
     plain.assert_same_tensors(*({n: p.grad for n, p in one.named_parameters()} for one in (trainer.lm.model, model)))
     entropy = torch.distributions.Categorical(chances).entropy().item()

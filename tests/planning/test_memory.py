@@ -6,7 +6,7 @@ import torch.distributed as dist
 from benchmarks import plan_memory
 from benchmarks.fake_gpu import counting, fake_world
 from forge.config.model import ModelSpec
-from forge.models import causal_lm
+from forge.models import attention_kernels, causal_lm
 from forge.planning import activations
 from forge.planning.memory import Compute, checkpoint_bytes, reference_memory, trainer_memory
 from forge.planning.shape import read_shape
@@ -131,5 +131,6 @@ def on_a_gpu(_, name):
     return plan_memory.compare(plan_memory.ON_ONE_GPU[name], fake=False)
 
 
-def test_the_plan_has_the_trainers_chunk_of_logits():
+def test_the_plan_has_the_trainers_chunk_of_logits_and_widest_head_for_tree_attention():
+    assert activations.TREE_WIDTH == attention_kernels.TREE_WIDTH
     assert activations.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS

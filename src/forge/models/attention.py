@@ -17,7 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from forge.models.attention_kernels import Blockwise, Flash, Kernel, Tile, has_tree_kernel, joined, run, tiles_of
+from forge.models.attention_kernels import (
+    TREE_WIDTH,
+    Blockwise,
+    Flash,
+    Kernel,
+    Tile,
+    has_tree_kernel,
+    joined,
+    run,
+    tiles_of,
+)
 from forge.models.device import to_device
 from forge.models.packing import Span
 
@@ -117,7 +127,8 @@ class PackedAttention:
         if not Flash.serves(query, value, layer.softcap):
             runs = self._short_runs_joined(query, layer) if query.is_cpu else self._runs_of(layer.blocks)
             return _blockwise(query, key, value, layer, runs)[None]
-        output = (self._tree if has_tree_kernel(query) else self._flash)(query, key, value, layer)
+        in_place = query.shape[-1] <= TREE_WIDTH and has_tree_kernel(query.device)
+        output = (self._tree if in_place else self._flash)(query, key, value, layer)
         if layer.blocks is not None and (images := [one for one in self._runs_of(layer.blocks) if not one.causal]):
             rows = to_device(np.concatenate([image.tokens for image in images]), torch.long, self._device)
             output = output.index_copy(0, rows, _blockwise(query.index_select(0, rows), key, value, layer, images))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from forge.config.env import has_compiler
 
+TREE_WIDTH = 128
 _MOST_ROWS, _LEAST_ROWS = 256, 32
 _TILE_SCORES = {"cpu": 1 << 23, "cuda": 1 << 27}
 
@@ -61,13 +62,9 @@ class _WithSinks(torch.autograd.Function):
         return None, *ctx.kernel.backward(gradient.contiguous(), *saved), of_sinks
 
 
-def has_tree_kernel(query: Tensor) -> bool:
-    """Whether `TreeAttention` takes the place of `Flash`. Its tiles are sized for Hopper's registers."""
-    return query.shape[-1] <= 128 and _is_hopper_with_triton(query.device)
-
-
 @cache
-def _is_hopper_with_triton(device: torch.device) -> bool:
+def has_tree_kernel(device: torch.device) -> bool:
+    """Whether `TreeAttention` takes the place of `Flash`, up to `TREE_WIDTH`. Its tiles are sized for Hopper."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and has_compiler()
 
 

@@ -9,6 +9,7 @@ from forge.planning.workload import Workload
 
 # As `forge.models.causal_lm.CHUNK_LOGITS`, which cannot be imported without torch.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+TREE_WIDTH = 128  # As `forge.models.attention_kernels.TREE_WIDTH`.
 # How many float32 tensors as wide as its output a scan makes while it is differentiated. With `fla` it makes fewer.
 _SCAN_TENSORS = 20
 _QUERIES_AT_ONCE, _TILE_SCORES = 256, 1 << 27
@@ -24,6 +25,7 @@ class Activations:
     on_gpu: bool
     fused_experts: bool
     compiled: bool = False
+    tree_kernel: bool = False
 
     @property
     def stream(self) -> int:
@@ -61,6 +63,11 @@ class Activations:
         chunk = min(CHUNK_LOGITS["cuda" if self.on_gpu else "cpu"], self.work.targets * self.shape.vocabulary)
         return chunk * (4 + 2 * self.width if self.compiled else bytes_each)
 
+    def kept_logits(self) -> int:
+        """The bytes of all targets' logits, which the log-prob kernel keeps in a pass that recomputes no block."""
+        by_kernel = self.compiled and self.on_gpu and not self.shape.settings.get("final_logit_softcapping")
+        return self.work.targets * self.shape.vocabulary * self.width if by_kernel else 0
+
     @property
     def _norm_bytes(self) -> int:
         """A norm keeps its input in float32, and its output too if its weight is trained. Compiled, just its input."""
@@ -87,7 +94,8 @@ class Activations:
         # Qwen3.5's queries come with a gate, which is kept after its sigmoid, as is the gated output.
         gate = block.linears.get("self_attn.q_proj", (0,))[0] == 2 * layer.heads * layer.key_width
         queries = self.work.tokens * layer.heads * ((2 + 2 * gate) * layer.key_width + copied)
-        keys = self.work.keys if self._is_flash(layer) else self.work.tokens
+        gathers = self._is_flash(layer) and not (self.tree_kernel and layer.key_width <= TREE_WIDTH)
+        keys = self.work.keys if gathers else self.work.tokens
         return (queries + keys * layer.key_heads * 2 * layer.key_width) * self.width
 
     def _is_flash(self, layer: AttentionSizes) -> bool:

@@ -41,6 +41,8 @@ class Compute:
     dtype: str
     on_gpu: bool
     gpus_per_host: int = 1
+    tree_kernel: bool = False
+    """Whether attention reads a shared prompt's keys in place, as on a Hopper GPU whose host can compile."""
 
     @property
     def width(self) -> int:
@@ -95,11 +97,7 @@ def _in_a_pass(
     head = 0 if lora.rank else shape.vocabulary * shape.hidden * width
     whole = sum(kept.saved(block) * count for block, count in shape.blocks.items())
     saved = inputs + whole * (1 - recomputed / max(shape.layers, 1))
-    entropy = config.online and (config.online.loss.entropy_bonus or config.online.loss.is_custom)
-    at_head: dict[str, float] = {
-        "activations": saved + kept.around_the_head(),
-        "logits": kept.logits(20 if entropy else 12),
-    }
+    at_head = {"activations": saved + kept.around_the_head(), "logits": _logits(config, kept, recomputed)}
     moments: list[dict[str, float]] = [early | at_head | {"gradients in transit": head}]
     moments += [reducing(Count(0 if lora.rank else shape.outside - shape.frozen), freed=held["compute copies"])]
     for block in shape.blocks:
@@ -116,6 +114,15 @@ def _in_a_pass(
     if merges and not trainer.offload.state:
         moments.append(held | {"gradients": 0, "merged weights": mesh.stored(shape.parameters) * width})
     return _memory(max(moments, key=lambda parts: sum(parts.values())), certain, offloaded)
+
+
+def _logits(config: TrainingConfig, kept: Activations, recomputed: int) -> float:
+    online = config.online
+    chunk = kept.logits(20 if online and (online.loss.entropy_bonus or online.loss.is_custom) else 12)
+    if recomputed or not kept.kept_logits():
+        return chunk
+    truncates = online and (online.policy.sampling_params.top_k or online.policy.sampling_params.top_p < 1)
+    return kept.kept_logits() + chunk * bool(truncates)
 
 
 def reference_memory(config: TrainingConfig, shape: Shape, compute: Compute, ranks: int) -> Memory:
@@ -152,7 +159,7 @@ def _activations(
     groups: int | None = None,
 ) -> list[Activations]:
     fused = compute.on_gpu and compute.width == 2 and config.trainer.backend.experts != "torch"
-    settings = (lora, compute.width, compute.on_gpu, fused, config.trainer.compile)
+    settings = (lora, compute.width, compute.on_gpu, fused, config.trainer.compile, compute.tree_kernel)
     return [Activations(shape, work, *settings) for work in fullest_passes(config, mesh, groups)]
 
 
