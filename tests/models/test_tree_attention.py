@@ -67,11 +67,13 @@ def check(batch, window, heads, key_heads, width, dtype):
     query = torch.randn(heads, len(batch), width, device=DEVICE, dtype=dtype).transpose(0, 1)
     key, both = (torch.randn(len(batch), key_heads, n * width, device=DEVICE, dtype=dtype) for n in (1, 2))
     sinks, scale = torch.linspace(-9, 3, heads, device=DEVICE), width**-0.4
-    tensors, upstream = [one.requires_grad_() for one in (query, key, both[..., width:], sinks)], torch.randn_like(query)
+    tensors = [one.requires_grad_() for one in (query, key, both[..., width:], sinks)]
     outputs = (
         run(TreeAttention(batch.spans, scale, window, DEVICE), *tensors),
         in_float64(*tensors, scale, visible_in(batch, window).to(DEVICE)),
     )
+    # With noise alone, a sink's gradient would be a sum that cancels, and so mostly rounding.
+    upstream = torch.randn_like(outputs[0]) + outputs[1].detach().to(dtype)
     ours, exact = ([one, *torch.autograd.grad(one, tensors, upstream.to(one.dtype))] for one in outputs)
     tolerance = 1e-5 if dtype == torch.float32 else 2e-2
     for name, one, other in zip(("output", "query", "key", "value", "sinks"), ours, exact, strict=True):
@@ -95,7 +97,7 @@ def test_interpreted_values_and_gradients_equal_float64(window):
 
 @GPU
 @settings(max_examples=60)
-@given(trees(400), st.none() | st.sampled_from([2, 7, 130, 300]), st.sampled_from([(4, 2, 128), (6, 2, 64), (2, 2, 48)]))
+@given(trees(400), st.sampled_from([None, 2, 7, 130, 300]), st.sampled_from([(4, 2, 128), (6, 2, 64), (2, 2, 40)]))
 def test_ragged_trees_in_bfloat16_are_close_to_float64(batch, window, sizes):
     check(batch, window, *sizes, torch.bfloat16)
 

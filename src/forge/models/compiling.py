@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._functorch.config
 
 from forge.errors import InputError
 from forge.models.causal_lm import CausalLM
@@ -23,6 +24,8 @@ def compile_model(lm: CausalLM) -> None:
         notice("trainer.compile does not apply to a model that cannot be packed, which could compile for each length")
         return
     torch._dynamo.config.recompile_limit = _VARIANTS
+    # torch 2.11 would copy attention's gradients into another layout than its inputs'. This is the default in 2.13.
+    torch._functorch.config.guess_tangent_strides_as_outputs = True
     for block in blocks_of(lm):
         block.forward = _compiled(block.forward)
     lm.scores_by_kernel = lm.device.type == "cuda" and lm.transform.cap is None
@@ -36,6 +39,7 @@ def compile_model(lm: CausalLM) -> None:
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # That fusion depends on the number of tokens, and would have each block compiled again at its thresholds.
+    # It has also given wrong gradients in silence: pytorch/pytorch#193061.
     return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
 

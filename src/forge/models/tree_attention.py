@@ -27,11 +27,10 @@ class _Launch(NamedTuple):
     """The tokens that it reads in each turn of its loop."""
     warps: int
     stages: int
-    mode: int = 0
-    regs: int | None = None
 
 
-_FORWARD, _OF_QUERIES, _OF_KEYS = _Launch(128, 64, 8, 3), _Launch(128, 64, 8, 3), _Launch(64, 64, 4, 2)
+# The fastest on an H100 for heads of width 128.
+_FORWARD, _OF_QUERIES, _OF_KEYS = _Launch(64, 64, 4, 3), _Launch(128, 64, 8, 3), _Launch(64, 32, 4, 3)
 
 
 class TreeAttention:
@@ -45,83 +44,78 @@ class TreeAttention:
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         tokens, heads, _ = query.shape
         output, logsumexp = query.new_empty(query.shape), query.new_empty(heads, tokens, dtype=torch.float32)
-        table = self._query_table(_FORWARD.tile)
-        tensors = map(_strided, (query, key, value, output))
+        table, tensors = self._query_table(_FORWARD.tile), _strided(query, key, value, output)
         _attend_tree[len(table.tiles) * heads,](*table, *tensors, logsumexp, **self._settings(query, key, _FORWARD))
         return output, logsumexp
 
     def backward(self, gradient: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         query, key, value, output, logsumexp = saved
-        of_query, of_key, of_value, means = map(torch.empty_like, (query, key, value, logsumexp))
-        given = (*map(_strided, (query, key, value, gradient)), logsumexp, means)
-        table, settings = self._query_table(_OF_QUERIES.tile), self._settings(query, key, _OF_QUERIES)
-        _of_queries[len(table.tiles) * query.shape[1],](*table, *given, _strided(output), _strided(of_query), **settings)
+        heads, key_heads = query.shape[1], key.shape[1]
+        of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
+        given = *_strided(query, key, value, gradient), logsumexp.new_empty(*logsumexp.shape, 2)
 
-        heads, settings = key.shape[1], self._settings(query, key, _OF_KEYS)
-        table, divided, count = self._key_table(_OF_KEYS.tile, heads=heads)
-        parts = key.new_empty(count, heads, 2, _OF_KEYS.tile, settings["BLOCK"], dtype=torch.float32)
-        results = _strided(of_key), _strided(of_value), parts
-        _of_keys[len(table.tiles) * heads,](*table, *given, *results, **settings)
-        _add_parts[len(divided), heads](divided, *results, key.shape[2], settings["BLOCK"], _OF_KEYS.tile, num_warps=8)
+        table, settings = self._query_table(_OF_QUERIES.tile), self._settings(query, key, _OF_QUERIES)
+        _of_queries[len(table.tiles) * heads,](*table, *given, logsumexp, *_strided(output, of_query), **settings)
+
+        table, divided, count = self._key_table(_OF_KEYS.tile, heads=key_heads)
+        settings = self._settings(query, key, _OF_KEYS)
+        results = *_strided(of_key, of_value), logsumexp.new_empty(count, key_heads, 2, *settings["OWN"][:2])
+        _of_keys[len(table.tiles) * key_heads,](*table, *given, *results, **settings)
+        _add_parts[len(divided), key_heads](divided, *results, settings["OWN"], num_warps=8)
         return of_query, of_key, of_value
 
     def _settings(self, query: Tensor, key: Tensor, launch: _Launch) -> dict[str, Any]:
+        """`OWN` and `READ` are the shapes of a program's tile and of a step: rows, columns, and the columns in use."""
         tokens, heads, width = query.shape
+        columns = max(16, next_power_of_2(width))
         return {
             "tokens": tokens,
-            "scale": self._scale,
             "heads": heads,
             "sharing": heads // key.shape[1],
+            "scale": self._scale,
             "window": self._window,
-            "WIDTH": width,
-            "BLOCK": max(16, next_power_of_2(width)),
-            "TILE": launch.tile,
-            "STEP": launch.step,
-            "MODE": launch.mode,
+            "OWN": (launch.tile, columns, width),
+            "READ": (launch.step, columns, width),
             "num_warps": launch.warps,
             "num_stages": launch.stages,
-            "maxnreg": launch.regs,
         }
 
 
-def _strided(tensor: Tensor) -> tuple[Tensor, int, int]:
-    return tensor, tensor.stride(0), tensor.stride(1)
+def _strided(*tensors: Tensor) -> list[tuple[Tensor, int, int]]:
+    return [(tensor, tensor.stride(0), tensor.stride(1)) for tensor in tensors]
 
 
-# Compiled once for all their values.
 _kernel = triton.jit(do_not_specialize=["tokens", "heads", "sharing"])
 
 
 @triton.jit
-def _places(
-    strided: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to one head of the tokens from `start`, and which are in use."""
+def _places(strided: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """Pointers to one head of the tokens from `start`, and the mask of those in use."""
     tensor, token_stride, head_stride = strided
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    rows, columns = tl.arange(0, SHAPE[0])[:, None], tl.arange(0, SHAPE[1])[None, :]
     first = tensor + tl.cast(start, tl.int64) * token_stride + head.to(tl.int64) * head_stride
     used = rows < stop - start
-    if WIDTH < BLOCK:
-        used &= columns < WIDTH
+    if SHAPE[2] < SHAPE[1]:
+        used &= columns < SHAPE[2]
     return first + (rows * token_stride + columns), used
 
 
 @triton.jit
-def _load(strided: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    places, used = _places(strided, head, start, stop, ROWS, BLOCK, WIDTH)
+def _load(strided: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    places, used = _places(strided, head, start, stop, SHAPE)
     return tl.load(places, used, 0.0)
 
 
 @triton.jit
 def _store(
-    strided: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, values: tl.tensor
+    strided: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, SHAPE: tl.constexpr, values: tl.tensor
 ) -> None:
-    places, used = _places(strided, head, start, stop, ROWS, BLOCK, WIDTH)
+    places, used = _places(strided, head, start, stop, SHAPE)
     tl.store(places, values, used)
 
 
 @triton.jit
-def _three(row: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _three(row: tl.tensor) -> tl.tuple:
     return tl.load(row), tl.load(row + 1), tl.load(row + 2)
 
 
@@ -131,39 +125,32 @@ def _dot(left: tl.tensor, right: tl.tensor, onto: tl.tensor = None) -> tl.tensor
 
 
 @triton.jit
-def _masked(scores: tl.tensor, rows: tl.tensor, columns: tl.tensor, gap: tl.tensor, window: tl.tensor) -> tl.tensor:
-    """`rows` and `columns` are the tokens of the queries and of the keys."""
-    visible = columns <= rows
+def _visible(queries: tl.tensor, keys: tl.tensor, gap: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """Whether the queries at these places see the keys at those."""
+    visible = keys <= queries
     if window is not None:
-        visible &= columns > rows - gap - window
-    return tl.where(visible, scores, float("-inf"))
+        visible &= keys > queries - gap - window
+    return visible
 
 
 @triton.jit
 def _scores(
     queries: tl.tensor,
     keys: tl.tensor,
-    start: tl.tensor,
+    row: tl.tensor,
     column: tl.tensor,
     last: tl.tensor,
     gap: tl.tensor,
     window: tl.tensor,
-    MODE: tl.constexpr,
 ) -> tl.tensor:
-    """Unscaled [queries from `start`, keys from `column`]. Most tiles lie on no edge, and skip the mask."""
+    """Unscaled [queries from `row`, keys from `column`], in a range that ends at `last`. Most steps need no mask."""
     scores = _dot(queries, tl.trans(keys))
-    on_edge = column + keys.shape[0] > tl.minimum(last, start + 1)
+    on_edge = column + keys.shape[0] > tl.minimum(last, row + 1)
     if window is not None:
-        on_edge |= column < start + queries.shape[0] - gap - window
-    if MODE == 1:
-        on_edge = True
+        on_edge |= column < row + queries.shape[0] - gap - window
     if on_edge:
-        rows = tl.minimum(start + tl.arange(0, queries.shape[0]), last - 1)[:, None]
-        columns = column + tl.arange(0, keys.shape[0])[None, :]
-        visible = columns <= rows
-        if window is not None:
-            visible &= columns > start + tl.arange(0, queries.shape[0])[:, None] - gap - window
-        scores = tl.where(visible, scores, float("-inf"))
+        rows, columns = row + tl.arange(0, queries.shape[0])[:, None], column + tl.arange(0, keys.shape[0])[None, :]
+        scores = tl.where(_visible(rows, columns, gap, window) & (columns < last), scores, float("-inf"))
     return scores
 
 
@@ -177,36 +164,32 @@ def _attend_tree(
     output: tl.tuple,
     logsumexp: tl.tensor,
     tokens: tl.tensor,
-    scale: tl.tensor,
     heads: tl.tensor,
     sharing: tl.tensor,
+    scale: tl.tensor,
     window: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-    STEP: tl.constexpr,
-    MODE: tl.constexpr,
+    OWN: tl.constexpr,
+    READ: tl.constexpr,
 ) -> None:
     """One head of a tile of queries, by a running softmax in base 2."""
     tile, head = tiles + tl.program_id(0) // heads * 5, tl.program_id(0) % heads
     start, stop, first_range = _three(tile)
-    queries, factor = _load(query, head, start, stop, TILE, BLOCK, WIDTH), scale * _LOG2_E
+    queries, factor = _load(query, head, start, stop, OWN), scale * _LOG2_E
     # The top starts finite, as a window may hide all of a step's keys from a query.
-    top, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
-    summed = tl.zeros([TILE, BLOCK], tl.float32)
+    top, total = tl.full([queries.shape[0]], -1e30, tl.float32), tl.zeros([queries.shape[0]], tl.float32)
+    summed = tl.zeros(queries.shape, tl.float32)
     for index in range(first_range, tl.load(tile + 3)):
         first, last, gap = _three(ranges + index * 3)
-        for column in range(first, last, STEP):
-            keys = _load(key, head // sharing, column, last, STEP, BLOCK, WIDTH)
-            scores = _scores(queries, keys, start, column, last, gap, window, MODE)
+        for column in range(first, last, READ[0]):
+            keys = _load(key, head // sharing, column, last, READ)
+            scores = _scores(queries, keys, start, column, last, gap, window)
             higher = tl.maximum(top, tl.max(scores, 1) * factor)
             weights, fading = tl.exp2(scores * factor - higher[:, None]), tl.exp2(top - higher)
-            values = _load(value, head // sharing, column, last, STEP, BLOCK, WIDTH)
-            summed = _dot(weights, values, summed * fading[:, None])
+            summed = _dot(weights, _load(value, head // sharing, column, last, READ), summed * fading[:, None])
             top, total = higher, total * fading + tl.sum(weights, 1)
-    rows = start + tl.arange(0, TILE)
+    rows = start + tl.arange(0, OWN[0])
     total = tl.where(rows < stop, total, 1.0)
-    _store(output, head, start, stop, TILE, BLOCK, WIDTH, summed * (1 / total)[:, None])
+    _store(output, head, start, stop, OWN, summed * (1 / total)[:, None])
     tl.store(logsumexp + head * tokens + rows, (top + tl.log2(total)) / _LOG2_E, rows < stop)
 
 
@@ -218,40 +201,47 @@ def _of_queries(
     key: tl.tuple,
     value: tl.tuple,
     gradient: tl.tuple,
+    statistics: tl.tensor,
     logsumexp: tl.tensor,
-    means: tl.tensor,
     output: tl.tuple,
     of_query: tl.tuple,
     tokens: tl.tensor,
-    scale: tl.tensor,
     heads: tl.tensor,
     sharing: tl.tensor,
+    scale: tl.tensor,
     window: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-    STEP: tl.constexpr,
-    MODE: tl.constexpr,
+    OWN: tl.constexpr,
+    READ: tl.constexpr,
 ) -> None:
-    """The gradient of one head of a tile of queries. It leaves `means`, of each query's weights' gradients."""
+    """The gradient of one head of a tile of queries.
+
+    It leaves `statistics` [heads, tokens, 2]: the log-sum-exp in base 2, and the mean of the weights' gradients.
+    """
     tile, head = tiles + tl.program_id(0) // heads * 5, tl.program_id(0) % heads
     start, stop, first_range = _three(tile)
-    queries, upstream = _load(query, head, start, stop, TILE, BLOCK, WIDTH), _load(gradient, head, start, stop, TILE, BLOCK, WIDTH)
-    rows = start + tl.arange(0, TILE)
-    mean = tl.sum(upstream.to(tl.float32) * _load(output, head, start, stop, TILE, BLOCK, WIDTH).to(tl.float32), 1)
-    tl.store(means + head * tokens + rows, mean, rows < stop)
+    queries, upstream = _load(query, head, start, stop, OWN), _load(gradient, head, start, stop, OWN)
+    rows = start + tl.arange(0, OWN[0])
     total = tl.load(logsumexp + head * tokens + rows, rows < stop, 0.0) * _LOG2_E
-    summed = tl.zeros([TILE, BLOCK], tl.float32)
+    mean = tl.sum(upstream.to(tl.float32) * _load(output, head, start, stop, OWN).to(tl.float32), 1)
+    tl.store(statistics + (head * tokens + rows) * 2, total, rows < stop)
+    tl.store(statistics + (head * tokens + rows) * 2 + 1, mean, rows < stop)
+    summed = tl.zeros(queries.shape, tl.float32)
     for index in range(first_range, tl.load(tile + 3)):
         first, last, gap = _three(ranges + index * 3)
-        for column in range(first, last, STEP):
-            keys = _load(key, head // sharing, column, last, STEP, BLOCK, WIDTH)
-            values = _load(value, head // sharing, column, last, STEP, BLOCK, WIDTH)
-            of_weights = _dot(upstream, tl.trans(values))
-            scores = _scores(queries, keys, start, column, last, gap, window, MODE)
+        for column in range(first, last, READ[0]):
+            keys = _load(key, head // sharing, column, last, READ)
+            of_weights = _dot(upstream, tl.trans(_load(value, head // sharing, column, last, READ)))
+            scores = _scores(queries, keys, start, column, last, gap, window)
             weights = tl.exp2(scores * (scale * _LOG2_E) - total[:, None])
             summed = _dot(weights * (of_weights - mean[:, None]), keys, summed)
-    _store(of_query, head, start, stop, TILE, BLOCK, WIDTH, summed * scale)
+    _store(of_query, head, start, stop, OWN, summed * scale)
+
+
+@triton.jit
+def _pairs(first: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Both float32 halves of the pairs at `places`. One load of 64 bits takes fewer registers than two of 32."""
+    bits = tl.load(first.to(tl.pointer_type(tl.int64)) + places, mask, 0)
+    return bits.to(tl.int32).to(tl.float32, bitcast=True), (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @_kernel
@@ -262,21 +252,17 @@ def _of_keys(
     key: tl.tuple,
     value: tl.tuple,
     gradient: tl.tuple,
-    logsumexp: tl.tensor,
-    means: tl.tensor,
+    statistics: tl.tensor,
     of_key: tl.tuple,
     of_value: tl.tuple,
     parts: tl.tensor,
     tokens: tl.tensor,
-    scale: tl.tensor,
     heads: tl.tensor,
     sharing: tl.tensor,
+    scale: tl.tensor,
     window: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-    STEP: tl.constexpr,
-    MODE: tl.constexpr,
+    OWN: tl.constexpr,
+    READ: tl.constexpr,
 ) -> None:
     """The gradients of one head of a tile of keys and values, from all the query heads that share it.
 
@@ -285,65 +271,48 @@ def _of_keys(
     key_heads = heads // sharing
     tile, key_head = tiles + tl.program_id(0) // key_heads * 5, tl.program_id(0) % key_heads
     start, stop, first_range = _three(tile)
-    keys, values = _load(key, key_head, start, stop, TILE, BLOCK, WIDTH), _load(value, key_head, start, stop, TILE, BLOCK, WIDTH)
-    of_keys, of_values = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
+    keys, values = _load(key, key_head, start, stop, OWN), _load(value, key_head, start, stop, OWN)
+    of_keys, of_values = tl.zeros(keys.shape, tl.float32), tl.zeros(keys.shape, tl.float32)
     for index in range(first_range, tl.load(tile + 3)):
         first, last, gap = _three(ranges + index * 3)
-        steps = tl.cdiv(last - first, STEP)
+        steps = tl.cdiv(last - first, READ[0])
         for turn in range(steps * sharing):
-            head, row = key_head * sharing + turn // steps, first + turn % steps * STEP
-            rows = row + tl.arange(0, STEP)
-            queries, upstream = _load(query, head, row, last, STEP, BLOCK, WIDTH), _load(gradient, head, row, last, STEP, BLOCK, WIDTH)
-            total = tl.load(logsumexp + head * tokens + rows, rows < last, 0.0) * _LOG2_E
-            mean = tl.load(means + head * tokens + rows, rows < last, 0.0)
-            scores = _dot(keys, tl.trans(queries))
-            if MODE >= 2:
-                of_weights = _dot(values, tl.trans(upstream))
-            on_edge = row < stop - 1
-            if window is not None:
-                on_edge |= start < row + STEP - gap - window
-            if MODE % 2 == 1:
-                on_edge = True
-            if on_edge:
-                scores = _masked(scores, rows[None, :], start + tl.arange(0, TILE)[:, None], gap, window)
-            weights = tl.exp2(scores * (scale * _LOG2_E) - total[None, :])
+            head, row = key_head * sharing + turn // steps, first + turn % steps * READ[0]
+            rows = row + tl.arange(0, READ[0])
+            queries, upstream = _load(query, head, row, last, READ), _load(gradient, head, row, last, READ)
+            total, mean = _pairs(statistics, head * tokens + rows, rows < last)
+            scores, of_weights = _dot(keys, tl.trans(queries)), _dot(values, tl.trans(upstream))
+            visible = _visible(rows[None, :], start + tl.arange(0, OWN[0])[:, None], gap, window)
+            weights = tl.exp2(tl.where(visible, scores * (scale * _LOG2_E) - total[None, :], float("-inf")))
             of_values = _dot(weights, upstream, of_values)
-            if MODE < 2:
-                of_weights = _dot(values, tl.trans(upstream))
             of_keys = _dot(weights * (of_weights - mean[None, :]), queries, of_keys)
     part = tl.load(tile + 4)
     if part < 0:
-        _store(of_key, key_head, start, stop, TILE, BLOCK, WIDTH, of_keys * scale)
-        _store(of_value, key_head, start, stop, TILE, BLOCK, WIDTH, of_values)
+        _store(of_key, key_head, start, stop, OWN, of_keys * scale)
+        _store(of_value, key_head, start, stop, OWN, of_values)
     else:
-        places = _part(parts, part * key_heads + key_head, TILE, BLOCK)
-        tl.store(places, of_keys * scale)
-        tl.store(places + TILE * BLOCK, of_values)
+        for_keys, for_values = _part(parts, part * key_heads + key_head, OWN)
+        tl.store(for_keys, of_keys * scale)
+        tl.store(for_values, of_values)
 
 
 @triton.jit
-def _part(parts: tl.tensor, index: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """Pointers to a part of a tile's keys' gradient. That of its values follows."""
-    first = parts + index.to(tl.int64) * (2 * TILE * BLOCK)
-    return first + (tl.arange(0, TILE)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :])
+def _part(parts: tl.tensor, index: tl.tensor, OWN: tl.constexpr) -> tl.tuple:
+    """Pointers to one head of a part of a divided tile: to its keys' gradient, and to its values'."""
+    first = parts + index.to(tl.int64) * (2 * OWN[0] * OWN[1])
+    places = first + (tl.arange(0, OWN[0])[:, None] * OWN[1] + tl.arange(0, OWN[1])[None, :])
+    return places, places + OWN[0] * OWN[1]
 
 
 @triton.jit
-def _add_parts(
-    divided: tl.tensor,
-    of_key: tl.tuple,
-    of_value: tl.tuple,
-    parts: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
+def _add_parts(divided: tl.tensor, of_key: tl.tuple, of_value: tl.tuple, parts: tl.tensor, OWN: tl.constexpr) -> None:
     tile, head = divided + tl.program_id(0) * 4, tl.program_id(1)
     start, stop, first_part = _three(tile)
-    of_keys, of_values = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE, BLOCK], tl.float32)
-    for part in range(first_part, tl.load(tile + 3)):
-        places = _part(parts, part * tl.num_programs(1) + head, TILE, BLOCK)
-        of_keys += tl.load(places)
-        of_values += tl.load(places + TILE * BLOCK)
-    _store(of_key, head, start, stop, TILE, BLOCK, WIDTH, of_keys)
-    _store(of_value, head, start, stop, TILE, BLOCK, WIDTH, of_values)
+    for_keys, for_values = _part(parts, first_part * tl.num_programs(1) + head, OWN)
+    of_keys, of_values = tl.load(for_keys), tl.load(for_values)
+    for part in range(first_part + 1, tl.load(tile + 3)):
+        for_keys, for_values = _part(parts, part * tl.num_programs(1) + head, OWN)
+        of_keys += tl.load(for_keys)
+        of_values += tl.load(for_values)
+    _store(of_key, head, start, stop, OWN, of_keys)
+    _store(of_value, head, start, stop, OWN, of_values)

@@ -8,7 +8,7 @@ tokens between the two that are not of their sequence.
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +84,7 @@ def key_table(spans: Sequence[Span], size: int, window: int | None, heads: int, 
         shares = _divide(tile.ranges, -(-tile.work // (count * size)) * size)
         tiles += [_Tile(tile.start, tile.stop, ranges, part) for part, ranges in enumerate(shares, parts)]
         divided.append((tile.start, tile.stop, parts, parts := parts + len(shares)))
-    return KeyTable(_table(tiles, device), to_device(divided, torch.int32, device), parts)
+    return KeyTable(_table(tiles, device), _tensor(divided, 4, device), parts)
 
 
 def _ranges_of(span: Span) -> list[_Range]:
@@ -144,4 +144,8 @@ def _table(tiles: list[_Tile], device: torch.device) -> Table:
     bounds = pairwise([0, *accumulate(len(tile.ranges) for tile in tiles)])
     rows = [(tile.start, tile.stop, *own, tile.part) for tile, own in zip(tiles, bounds, strict=True)]
     ranges = [one for tile in tiles for one in tile.ranges]
-    return Table(to_device(rows, torch.int32, device), to_device(ranges, torch.int32, device))
+    return Table(_tensor(rows, 5, device), _tensor(ranges, 3, device))
+
+
+def _tensor(rows: Sequence[tuple[int, ...]], columns: int, device: torch.device) -> Tensor:
+    return to_device(np.fromiter(chain.from_iterable(rows), np.int32).reshape(-1, columns), torch.int32, device)
