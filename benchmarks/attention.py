@@ -2,8 +2,8 @@
 
     python -m benchmarks.attention
 
-The trainer's way is timed with sinks too. On Hopper it is Forge's tree kernel, and on other GPUs torch's flash attention
-over gathered keys. Flex attention is given the same spans as a block mask.
+The trainer's way is timed with sinks too. On Hopper it is Forge's tree kernel, and on other GPUs torch's flash
+attention over gathered keys. Flex attention is given the same spans as a block mask.
 """
 
 from unittest.mock import patch

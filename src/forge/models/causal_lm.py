@@ -105,10 +105,10 @@ class CausalLM(nn.Module):
         return TokenSplit(len(microbatch), self.context_group) if self.context_group else None
 
     def _scores(self, hidden: Tensor, targets: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
-        score, rows = partial(self._score_by_kernel if self.scores_by_kernel else self.score, **settings), self._chunk
         if self.scores_by_kernel and torch.is_grad_enabled() and not self.recomputed_blocks:
             # The kernel needs no memory beside the logits, so they are kept as long as all other activations are.
-            return score(hidden, targets)
+            return self._score_by_kernel(hidden, targets, **settings)
+        score, rows = partial(self._score_by_kernel if self.scores_by_kernel else self.score, **settings), self._chunk
         # Each chunk's logits are dropped, and computed again in the backward pass.
         chunks = [
             checkpoint(score, states, ids, use_reentrant=False, preserve_rng_state=False)

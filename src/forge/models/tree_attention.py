@@ -55,13 +55,15 @@ class TreeAttention:
         given = *_strided(query, key, value, gradient), logsumexp.new_empty(*logsumexp.shape, 2)
 
         table, settings = self._query_table(_OF_QUERIES.tile), self._settings(query, key, _OF_QUERIES)
-        _of_queries[len(table.tiles) * heads,](*table, *given, logsumexp, *_strided(output, of_query), **settings)
+        _attention_of_queries[len(table.tiles) * heads,](
+            *table, *given, logsumexp, *_strided(output, of_query), **settings
+        )
 
         table, divided, count = self._key_table(_OF_KEYS.tile, heads=key_heads)
         settings = self._settings(query, key, _OF_KEYS)
         results = *_strided(of_key, of_value), logsumexp.new_empty(count, key_heads, 2, *settings["OWN"][:2])
-        _of_keys[len(table.tiles) * key_heads,](*table, *given, *results, **settings)
-        _add_parts[len(divided), key_heads](divided, *results, settings["OWN"], num_warps=8)
+        _attention_of_keys[len(table.tiles) * key_heads,](*table, *given, *results, **settings)
+        _add_attention_parts[len(divided), key_heads](divided, *results, settings["OWN"], num_warps=8)
         return of_query, of_key, of_value
 
     def _settings(self, query: Tensor, key: Tensor, launch: _Launch) -> dict[str, Any]:
@@ -194,7 +196,7 @@ def _attend_tree(
 
 
 @_kernel
-def _of_queries(
+def _attention_of_queries(
     tiles: tl.tensor,
     ranges: tl.tensor,
     query: tl.tuple,
@@ -245,7 +247,7 @@ def _pairs(first: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tuple:
 
 
 @_kernel
-def _of_keys(
+def _attention_of_keys(
     tiles: tl.tensor,
     ranges: tl.tensor,
     query: tl.tuple,
@@ -305,7 +307,9 @@ def _part(parts: tl.tensor, index: tl.tensor, OWN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _add_parts(divided: tl.tensor, of_key: tl.tuple, of_value: tl.tuple, parts: tl.tensor, OWN: tl.constexpr) -> None:
+def _add_attention_parts(
+    divided: tl.tensor, of_key: tl.tuple, of_value: tl.tuple, parts: tl.tensor, OWN: tl.constexpr
+) -> None:
     tile, head = divided + tl.program_id(0) * 4, tl.program_id(1)
     start, stop, first_part = _three(tile)
     for_keys, for_values = _part(parts, first_part * tl.num_programs(1) + head, OWN)
