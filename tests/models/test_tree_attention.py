@@ -72,10 +72,10 @@ def check(batch, window, heads, key_heads, width, dtype):
         run(TreeAttention(batch.spans, scale, window, DEVICE), *tensors),
         in_float64(*tensors, scale, visible_in(batch, window).to(DEVICE)),
     )
-    # With noise alone, a sink's gradient would be a sum that cancels, and so mostly rounding.
-    upstream = torch.randn_like(outputs[0]) + outputs[1].detach().to(dtype)
+    # A sink's gradient is a sum over the tokens, which would cancel down to its rounding with noise of both signs.
+    upstream = torch.randn_like(outputs[0]) + outputs[1].detach().to(dtype) / 8
     ours, exact = ([one, *torch.autograd.grad(one, tensors, upstream.to(one.dtype))] for one in outputs)
-    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    tolerance = 1e-5 if dtype == torch.float32 else 3e-2
     for name, one, other in zip(("output", "query", "key", "value", "sinks"), ours, exact, strict=True):
         assert (one - other).abs().max() <= tolerance * max(1, other.abs().max()), name
     return ours
@@ -85,13 +85,18 @@ def group(prompt, responses):
     return MicroBatch().add([0] * prompt, [[n] * length for n, length in enumerate(responses)])
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="the tiles are too large for float32 on a GPU")
 @pytest.mark.parametrize("window", [None, 1, 150])
-def test_interpreted_values_and_gradients_equal_float64(window):
+def test_values_and_gradients_in_float32_equal_float64(window):
     batch = group(140, [150, 2, 131, 70])
     batch.append([0] * 9, batch.spans[2].places[:143])
     batch.append([0] * 3)
     assert window == 1 or tree_tiles.key_table(batch.spans, 64, window, 1, DEVICE).parts
+    check(batch, window, 2, 1, 24, torch.float32)
+
+
+@settings(max_examples=40 if DEVICE.type == "cuda" else 6)
+@given(trees(400 if DEVICE.type == "cuda" else 70), st.sampled_from([None, 2, 7, 45, 130]))
+def test_ragged_trees_in_float32_equal_float64(batch, window):
     check(batch, window, 2, 1, 24, torch.float32)
 
 

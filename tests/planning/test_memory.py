@@ -1,10 +1,12 @@
 import gc
+import json
 
 import pytest
 import torch.distributed as dist
 
 from benchmarks import plan_memory
 from benchmarks.fake_gpu import counting, fake_world
+from benchmarks.shapes import MODELS
 from forge.config.model import ModelSpec
 from forge.models import attention_kernels, causal_lm
 from forge.planning import activations
@@ -134,3 +136,18 @@ def on_a_gpu(_, name):
 def test_the_plan_has_the_trainers_chunk_of_logits_and_widest_head_for_tree_attention():
     assert activations.TREE_WIDTH == attention_kernels.TREE_WIDTH
     assert activations.CHUNK_LOGITS == causal_lm.CHUNK_LOGITS
+
+
+def test_the_plan_keeps_all_logits_unless_blocks_are_recomputed_and_copies_no_keys_for_tree_attention(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["Qwen3-1.7B"]))
+    shape = read_shape(ModelSpec(str(tmp_path), str(tmp_path), "bfloat16", 2304, random_seed=0))
+    group = "max_req_tokens=2048 max_res_tokens=256 group_size=8 trainer.max_tokens_per_microbatch=4096"
+
+    def parts(recomputed, tree_kernel):
+        keys = [*group.split(), "trainer.compile=true", f"trainer.activation_checkpointing={recomputed}"]
+        return trainer_memory(plan_memory.config_of(keys), shape, Compute("bfloat16", True, 1, tree_kernel)).parts
+
+    assert parts("false", True)["logits"] == 8 * 256 * 151_936 * 2
+    assert parts(1, True)["logits"] == 8 * activations.CHUNK_LOGITS["cuda"]
+    copies = parts("false", False)["activations"] - parts("false", True)["activations"]
+    assert copies == 28 * (8 * 2048) * 2 * 8 * 128 * 2
