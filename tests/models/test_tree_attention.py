@@ -78,6 +78,7 @@ def check(batch, window, heads, key_heads, width, dtype):
     tolerance = 1e-5 if dtype == torch.float32 else 3e-2
     for name, one, other in zip(("output", "query", "key", "value", "sinks"), ours, exact, strict=True):
         assert (one - other).abs().max() <= tolerance * max(1, other.abs().max()), name
+    assert all(gradient.transpose(0, 1).is_contiguous() for gradient in ours[1:4])
     return ours
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._functorch.config
 
 from forge.errors import InputError
 from forge.models.causal_lm import CausalLM
@@ -16,6 +15,8 @@ from forge.observability import notice
 
 # Kinds of layer, with and without gradients or adapters, and for one token: past this torch would stop compiling.
 _VARIANTS = 64
+# Tuned for 4,096 tokens, torch 2.11's kernel for the gradient of Qwen3-1.7B's query norm takes 3.5 times as long.
+_WARM_UP_TOKENS = 2048
 
 
 def compile_model(lm: CausalLM) -> None:
@@ -24,8 +25,6 @@ def compile_model(lm: CausalLM) -> None:
         notice("trainer.compile does not apply to a model that cannot be packed, which could compile for each length")
         return
     torch._dynamo.config.recompile_limit = _VARIANTS
-    # torch 2.11 would copy attention's gradients into another layout than its inputs'. This is the default in 2.13.
-    torch._functorch.config.guess_tangent_strides_as_outputs = True
     for block in blocks_of(lm):
         block.forward = _compiled(block.forward)
     lm.scores_by_kernel = lm.device.type == "cuda" and lm.transform.cap is None
@@ -51,7 +50,7 @@ def warm_up(lm: CausalLM, max_tokens: int, budget: int, *settings: Any) -> None:
     length = min(max_tokens // 2, 509)
     ids = [index % lm.model.get_output_embeddings().out_features for index in range(length)]
     try:
-        responses = [ids[turn:] + ids[:turn] for turn in range(max(1, min(budget, 4096) // length - 1))]
+        responses = [ids[turn:] + ids[:turn] for turn in range(max(1, min(budget, _WARM_UP_TOKENS) // length - 1))]
         logprobs, _ = lm(MicroBatch().add(ids, responses), *settings)
         if logprobs.requires_grad:
             logprobs.sum().backward()

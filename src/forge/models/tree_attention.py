@@ -51,7 +51,7 @@ class TreeAttention:
     def backward(self, gradient: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         query, key, value, output, logsumexp = saved
         heads, key_heads = query.shape[1], key.shape[1]
-        of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
+        of_query, of_key, of_value = map(_empty_by_head, (query, key, value))
         given = *_strided(query, key, value, gradient), logsumexp.new_empty(*logsumexp.shape, 2)
 
         table, settings = self._query_table(_OF_QUERIES.tile), self._settings(query, key, _OF_QUERIES)
@@ -81,6 +81,12 @@ class TreeAttention:
             "num_warps": launch.warps,
             "num_stages": launch.stages,
         }
+
+
+def _empty_by_head(tensor: Tensor) -> Tensor:
+    """Compiled code takes its gradients head by head, and would copy any others (torch 2.11, 2.13)."""
+    tokens, heads, width = tensor.shape
+    return tensor.new_empty(heads, tokens, width).transpose(0, 1)
 
 
 def _strided(*tensors: Tensor) -> list[tuple[Tensor, int, int]]:
