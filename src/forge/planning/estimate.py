@@ -1,5 +1,6 @@
 """Adds up what the roles of a placed run need of each device, and says the same in words."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from forge.weights.manifest import LIVE_SNAPSHOTS
 _CONTEXT = 0.75 * GIB
 _COLLECTIVES = 1.5 * GIB
 _UNUSED_SHARE = 0.1
+_HOPPER = re.compile(r"\bG?H\d", re.IGNORECASE)  # H100, H200, H800, H20 and GH200.
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,10 @@ class Footprint:
 
     def _compute(self, name: str) -> Compute:
         own = self._assignment.roles[name]
-        return Compute(self._assignment.dtype, own.on_gpus, max(1, len(own.allocations[0][0].gpu_ids)))
+        tree_kernel = all(
+            one.host.compiles and _HOPPER.search(gpu.name) for one in own.all_allocations for gpu in one.gpus
+        )
+        return Compute(self._assignment.dtype, own.on_gpus, max(1, len(own.allocations[0][0].gpu_ids)), tree_kernel)
 
     def _kinds_of_device(self, config: TrainingConfig) -> list[Device]:
         """The first of each kind.
