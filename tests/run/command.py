@@ -51,7 +51,8 @@ class Command:
         self.folder = folder
         self._mark = uuid.uuid4().hex
         self._shared_memory = set(os.listdir("/dev/shm"))
-        environment = os.environ | {"FORGE_TEST_MARK": self._mark} | options.pop("env", {})
+        # Without SPT_NOENV, vLLM's processes would write their titles over the mark.
+        environment = os.environ | {"FORGE_TEST_MARK": self._mark, "SPT_NOENV": "1"} | options.pop("env", {})
         self.process = subprocess.Popen(
             [*options.pop("enter", ()), python, *program, f"--config={config}", f"output_dir={folder}", *overrides],
             stdout=subprocess.PIPE,

@@ -18,8 +18,7 @@ def holders(run):
     """The run's processes that hold the base, by the inode of the socket on which they hand it on."""
     listeners = {f"socket:[{inode}]" for inode in re.findall(r"(\d+) @forge-base-", Path("/proc/net/unix").read_text())}
     found = {}
-    # Not `run.pids`, which goes by the environment: vLLM's processes write their titles over it.
-    for pid in tree(run, "trainer") | tree(run, "policy"):
+    for pid in run.pids():
         for fd in Path(f"/proc/{pid}/fd").glob("*"):
             with suppress(OSError):
                 if (target := str(fd.readlink())) in listeners:
