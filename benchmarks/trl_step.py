@@ -1,8 +1,6 @@
 """The peer of `grpo_step`: TRL's GRPOTrainer on a workload. It adds a line to a file as each step ends."""
 
-import json
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +11,9 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.peer import add_row, read_prompts, wait_for_turn
 from benchmarks.reward import checksum
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, Workload
 
 VLLM_SHARE = 0.2
 """Of the GPU, with the weights. On 80 GB its cache then holds a whole step."""
@@ -39,6 +38,12 @@ ON_A_GPU = {
 }
 
 
+def compile_block_by_block(dynamic: bool) -> None:
+    """With `torch_compile`, each block is then compiled on its own, as Forge's are, and not all as one graph."""
+    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "1"
+    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = str(dynamic)
+
+
 def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any], **arguments: Any) -> Any:
     """With float32 master weights and Forge's compute dtype, and a `Stopwatch`.
 
@@ -50,12 +55,9 @@ def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any
         "generation_kwargs": ON_A_GPU["generation_kwargs"] | stopping,
     }
     on_cpu = {"use_cpu": True, "bf16": False, "generation_kwargs": {"min_new_tokens": work.response_tokens}}
-    settings = COMMON | (on_gpu if work.on_gpu else on_cpu) | work.trl | others
+    settings = COMMON | (on_gpu if work.on_gpu else on_cpu) | work.settings["trl"] | others
     bf16_reference = settings.pop("bf16_reference", False)
-    # Each block is compiled on its own, as Forge's are, and not all of them as one graph.
-    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "1"
-    # With random lengths, each step pads to another one.
-    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = str(bool(work.stops))
+    compile_block_by_block(dynamic=bool(work.stops))  # With random lengths, each step pads to another one.
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
         max_steps=steps,
@@ -72,7 +74,7 @@ def make_trainer(work: Workload, folder: Path, steps: int, others: dict[str, Any
         stopwatch.tokens += sum(map(len, completion_ids))
         return list(map(checksum, completions))
 
-    prompts = Dataset.from_list([json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()])
+    prompts = Dataset.from_list([{"prompt": prompt} for prompt in read_prompts(folder)])
     trainer = GRPOTrainer(
         str(folder / "model"), reward, config, train_dataset=prompts, callbacks=[stopwatch], **arguments
     )
@@ -106,8 +108,7 @@ class Stopwatch(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         step = _now() - self._began
         row = {"step": step, "sampling": self._sampling, "training": step - self._sampling, "tokens": self.tokens}
-        with self._path.open("a") as file:
-            print(json.dumps(row), file=file)
+        add_row(self._path, row)
         self.tokens, self._sampling = 0, 0.0
 
 
@@ -117,9 +118,10 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def main(name: str, where: str, steps: str, others: str = "{}") -> None:
-    make_trainer(WORKLOADS[name], Path(where), int(steps), json.loads(others)).train()
+def main() -> None:
+    folder, steps, others = wait_for_turn()
+    make_trainer(Workload.read(folder), folder, steps, others).train()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,4 +1,4 @@
-"""Finds TRL's fastest settings for a workload of `grpo_step`, whose `Workload.trl` holds the best on 80 GB.
+"""Finds TRL's fastest settings for a workload of `grpo_step`, whose `Workload.settings` holds the best on 80 GB.
 
     python -m benchmarks.trl_sweep [WORKLOAD ...]
 
@@ -43,10 +43,9 @@ def seconds(work: Workload, folder: Path, settings: dict[str, Any]) -> float | s
     generator = random.Random(0)
 
     def made_up(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        lengths = [work.response_tokens] * len(prompts)
-        if work.stops:  # The first stays at the limit, which the settings must survive.
-            lengths[1:] = (min(1 + int(generator.expovariate(1 / work.mean_response_tokens)), n) for n in lengths[1:])
-        answers = [generator.choices(range(work.shape.vocab_size), k=length) for length in lengths]
+        # The first is at the limit, which the settings must survive.
+        lengths = [work.response_tokens, *(work.response_length(generator) for _ in prompts[1:])]
+        answers = [generator.choices(range(work.sizes["vocab_size"]), k=length) for length in lengths]
         return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": answers, "logprobs": None}
 
     if work.on_gpu:
@@ -75,5 +74,7 @@ def sweep(name: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD")
-    for chosen in parser.parse_args().names or [name for name, work in WORKLOADS.items() if work.on_gpu]:
+    for chosen in parser.parse_args().names or [
+        name for name, work in WORKLOADS.items() if work.on_gpu and "trl" in work.rows
+    ]:
         sweep(chosen)
