@@ -46,9 +46,11 @@ bench: setup
 	$(BIN)/pip install -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.grpo_step
 
+# verl needs an older omegaconf than Forge does, so its packages go in a folder that only its own rows see.
 bench-gpu:
 	$(PYTHON) -m venv $(VENV)-gpu
 	$(VENV)-gpu/bin/pip install -e ".[bench-gpu]"
+	$(VENV)-gpu/bin/pip install --no-deps --upgrade --target $(VENV)-gpu/verl -r benchmarks/verl-requirements.txt
 	$(VENV)-gpu/bin/python -m benchmarks.grpo_step
 
 $(VENV)/.runtime: pyproject.toml constraints.txt

@@ -90,6 +90,14 @@ def _verl_step(line: dict[str, Any], work: Workload) -> dict[str, float]:
     return row | {"step": step, "sampling": step - training, "training": training, "tokens": tokens}
 
 
+def check_work(work: Workload, means: dict[str, float]) -> None:
+    """A trainer that fills its steps with tokens also says how many episodes those were."""
+    episodes = work.prompts * GROUP_SIZE
+    for name, expected in {"tokens": episodes * work.mean_response_tokens, "episodes": episodes}.items():
+        if abs(means.get(name, expected) / expected - 1) > _TOKENS_TOLERANCE * bool(work.stops):
+            raise SystemExit(f"its steps had {means[name]:.0f} {name}, and the workload's have {expected}")
+
+
 class Row:
     """One trainer on the workload whose inputs are in `folder`."""
 
@@ -119,9 +127,7 @@ class Row:
         watched, steps = self._run_peer(count) if self.trainer.module else self._run_forge(count)
         timed = steps[warm_up:count]
         means = {name: fmean(step[name] for step in timed) for name in timed[0] if all(name in one for one in timed)}
-        expected = work.prompts * GROUP_SIZE * work.mean_response_tokens
-        if abs(means["tokens"] / expected - 1) > _TOKENS_TOLERANCE * bool(work.stops):
-            raise SystemExit(f"it sampled {[step['tokens'] for step in steps]} tokens in its steps, not {expected}")
+        check_work(work, means)
         outside = {"peak_gb": watched.peak_bytes / 1e9, "first_step": watched.step_ends[0], "busy": watched.busy}
         return means | outside | {"each_step": [round(step.get("step") or step["generating"], 3) for step in steps]}
 
