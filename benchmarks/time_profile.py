@@ -101,7 +101,7 @@ def policy(work: Workload, plan: Plan) -> Role:
 
 
 def reference(work: Workload, plan: Plan) -> Role:
-    model = Reference(plan.config, plan.frozen_model("reference"), World.join())
+    model = Reference(plan.config, plan.frozen_model("ref_model"), World.join())
     groups, size = made_up_groups(work), plan.config.reference.groups_per_call
     calls = [groups[start : start + size] for start in range(0, len(groups), size)]
     yield from _passes(f"The reference: {_tokens(groups)}", lambda: [model.score(call) for call in calls])
@@ -148,7 +148,7 @@ def _tokens(groups: list[Group]) -> str:
     return f"{sum(len(one.prompt.token_ids) + sum(own.targets for own in one.samples) for one in groups):,} tokens"
 
 
-ROLES = {"policy": policy, "reference": reference, "trainer": trainer}
+ROLES = {"policy": policy, "ref_model": reference, "trainer": trainer}
 _role: Role
 
 
@@ -174,7 +174,7 @@ def plan_of(work: Workload, folder: Path, overrides: list[str]) -> Plan:
 def profile(work: Workload, roles: list[str], overrides: list[str]) -> list[Column]:
     with tempfile.TemporaryDirectory() as where, ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
-        roles = [role for role in roles if role != "reference" or work.beta]
+        roles = [role for role in roles if role != "ref_model" or work.beta]
         processes = {role: stack.enter_context(ProcessPoolExecutor(1, context)) for role in roles}
         for process in processes.values():
             process.submit(int)  # So that it imports while the model is written.

@@ -50,7 +50,7 @@ def fill_caches(workloads: dict[Path, Workload], overrides: list[str], trl_setti
                 jobs[f"Forge's policy on {folder.name}"] = _forge_policy, plan
             # Their code serves any number of tokens, and so every workload.
             cut_down = replace(plan, model=replace(plan.model, folder=str(small_folder / "model")))
-            for role in {"reference", "trainer"} & plan.config.roles().keys():
+            for role in {"ref_model", "trainer"} & plan.config.roles().keys():
                 jobs.setdefault(f"Forge's {role}, LoRA rank {work.lora_rank}", (_forge_passes, role, small, cut_down))
     torch.cuda.empty_cache()
     with ProcessPoolExecutor(len(jobs) or 1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
