@@ -34,7 +34,7 @@ _FASTEST = {
     f"{_ROLES}.model.enable_gradient_checkpointing": False,
     f"{_ROLES}.model.use_liger": True,
     f"{_ROLES}.model.use_fused_kernels": True,
-    f"{_ROLES}.model.fused_kernel_options.impl_backend": "torch",
+    f"{_ROLES}.model.fused_kernel_options.impl_backend": "triton",
     # flash-attn has no wheels. At fixed lengths there is no padding to remove, and torch's attention is as fast.
     f"{_ROLES}.model.override_config.attn_implementation": "sdpa",
     f"{_ROLES}.model.use_remove_padding": False,
@@ -69,7 +69,7 @@ def experiment(work: dict[str, Any], folder: Path, steps: int) -> dict[str, Any]
         "reward.custom_reward_function.name": reward.checksum_for_verl.__name__,
         f"{_ROLES}.model.path": str(folder / "model"),
         f"{_ROLES}.model.custom_chat_template": CHAT_TEMPLATE,
-        f"{_ROLES}.model.external_lib": "benchmarks.verl_without_trl",
+        f"{_ROLES}.model.external_lib": "benchmarks.verl_patches",
         f"{_ROLES}.actor.optim.lr": LEARNING_RATE,
         f"{_ROLES}.actor.ppo_mini_batch_size": work["prompts"],
         f"{_ROLES}.actor.use_kl_loss": bool(work["beta"]),
