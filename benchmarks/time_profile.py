@@ -48,6 +48,8 @@ Role = Iterator[list[Column]]
 def policy(work: Workload, plan: Plan) -> Role:
     if plan.placement.engine.name != "vllm":
         raise SystemExit("error: the policy's profile needs vLLM; install it, or choose other roles with --only")
+    if plan.model.synced_adapter:
+        raise SystemExit("error: the policy's profile has no adapter to serve; use --only, or trainer.lora.sync=merged")
     extended = {"worker_extension_cls": "benchmarks.time_profile_worker.ProfilingWorker"}
     config = replace(plan.config.policy, engine_args=plan.config.policy.engine_args | extended)
     extra = 2 * _DECODE_STEPS + _SPARE_TOKENS

@@ -1,6 +1,7 @@
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,7 +27,7 @@ def test_a_row_that_samples_other_work_fails_and_the_next_is_still_timed(tmp_pat
     monkeypatch.setattr(
         grpo_step, "launch", lambda line, *rest: launch([line[0], str(tmp_path / "made_up.py"), line[-1]], *rest)
     )
-    monkeypatch.setenv("PYTHONPATH", str(grpo_step.Path(grpo_step.__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(grpo_step.__file__).parents[1]))
     monkeypatch.setattr(type(TINY), "floor_seconds", lambda *_: 1.0)
     tokens = 2 * 8 * 32
     lazy = json.dumps({"log": "trl-async.jsonl", "tokens": tokens - 1})
