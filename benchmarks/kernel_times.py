@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 REST = "The rest"
 # The first that matches wins: FlashAttention's names have "cutlass" in them.
 _PATTERNS = {
-    "Attention": r"attend|attention|attn|flash|fmha|sdpa|reshape_and_cache|prepare_varlen|^_find_prefixes|^_form_teams",
+    "Attention": r"attend|attention|attn|flash|fmha|sdpa|reshape_and_cache|prepare_varlen|^_(find_pre|form_team|divide)",
     "Matrix products": r"gemm|gemv|nvjet|cutlass|xmma|splitk|matmul|lora_(shrink|expand)|::(add|b)?mm$|linear",
     "Sampling and log-probs": r"^_score|^_differentiate|log_?prob|entropy|softmax|gumbel|sampl|argmax|exponential",
     "Adding gradients in float32": r"functor_add<float>|^_accumulate",
