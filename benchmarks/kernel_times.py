@@ -10,9 +10,9 @@ from torch.profiler import ProfilerActivity, profile
 REST = "The rest"
 # The first that matches wins: FlashAttention's names have "cutlass" in them.
 _PATTERNS = {
-    "Attention": r"attend|attention|attn|flash|fmha|sdpa|reshape_and_cache|prepare_varlen|^_(find_pre|form_team|divide)",
+    "Attention": r"attend|attention|attn|flash|fmha|sdpa|reshape_and_cache|^_(find_prefixes|form_teams|divide)",
     "Matrix products": r"gemm|gemv|nvjet|cutlass|xmma|splitk|matmul|lora_(shrink|expand)|::(add|b)?mm$|linear",
-    "Sampling and log-probs": r"^_score|^_differentiate|log_?prob|entropy|softmax|gumbel|sampl|argmax|exponential",
+    "Sampling and log-probs": r"^_score|^_differentiate|log_?prob|softmax|gumbel|sampl|argmax|exponential|^_ranks",
     "Adding gradients in float32": r"functor_add<float>|^_accumulate",
     "The optimizer": r"adam|multi_tensor_apply",
 }

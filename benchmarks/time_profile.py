@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -37,7 +38,7 @@ from forge.training.trainer import Trainer
 from forge.training.world import World
 
 _TAIL_SAMPLES, _TAIL_TOKENS = 4, 2048
-_DECODE_STEPS = 32
+_DECODE_STEPS = 64
 # A batch's first samples decode while its last prompts are prefilled, and must not end before the profile does.
 _SPARE_TOKENS = 32
 
@@ -52,54 +53,50 @@ def policy(work: Workload, plan: Plan) -> Role:
         raise SystemExit("error: the policy's profile has no adapter to serve; use --only, or trainer.lora.sync=merged")
     extended = {"worker_extension_cls": "benchmarks.time_profile_worker.ProfilingWorker"}
     config = replace(plan.config.policy, engine_args=plan.config.policy.engine_args | extended)
-    extra = 2 * _DECODE_STEPS + _SPARE_TOKENS
+    extra = _DECODE_STEPS + _SPARE_TOKENS
     spec = replace(plan.model, max_tokens=max(plan.model.max_tokens, _TAIL_TOKENS) + extra)
     engine, generator = plan.placement.engine.start(spec, config), random.Random(0)
 
-    async def in_worker(method: str, *arguments: int) -> list:
+    async def in_worker(method: str, *arguments: int) -> Any:
         return (await engine._llm.collective_rpc(method, args=arguments))[0]
 
     async def sample(prompts: int, length: int, samples: int, tokens: int) -> None:
         ids = (tuple(generator.choices(range(work.sizes["vocab_size"]), k=length)) for _ in range(prompts))
         await all_of(engine.generate(Request(one, samples, tokens, generator.getrandbits(32))) for one in ids)
 
-    async def prefill() -> Column:
-        began = time.perf_counter()
+    async def prefill(by_kernel: bool) -> Any:
+        await in_worker("start_timer", by_kernel)
         await sample(work.prompts, work.prompt_tokens, GROUP_SIZE, 1)
-        wall_ms = 1000 * (time.perf_counter() - began)
-        await in_worker("start_kernel_timer")
-        await sample(work.prompts, work.prompt_tokens, GROUP_SIZE, 1)
-        return Column(
-            f"Prefill: {work.prompts} × {work.prompt_tokens:,}", wall_ms, await in_worker("stop_kernel_timer")
-        )
+        return await in_worker("stop_timer", 1)
 
-    async def decode(title: str, prompts: int, length: int, samples: int, drawn: int) -> Column:
+    async def decode(by_kernel: bool, prompts: int, length: int, samples: int, drawn: int) -> Any:
         """The steps around the one at which each sample has `drawn` tokens."""
-        skipped = max(drawn - _DECODE_STEPS, 2)
-        await in_worker("watch_decoding", prompts * samples, skipped, _DECODE_STEPS)
+        skipped = max(drawn - _DECODE_STEPS // 2, 2)
+        await in_worker("watch_decoding", by_kernel, prompts * samples, skipped, _DECODE_STEPS)
         await sample(prompts, length, samples, skipped + extra)
         if not (watched := await in_worker("watched_decoding")):
-            raise SystemExit(f"error: {title}: the engine did not decode all of these samples together")
-        return Column(title, *watched)
+            raise SystemExit(f"error: the engine did not decode {prompts} × {samples} samples together")
+        return watched
 
-    async def measure(drawn: int) -> list[Column]:
+    async def measure(by_kernel: bool, drawn: int) -> dict[str, Any]:
         tail = f"A decode step: {_TAIL_SAMPLES} samples of {_TAIL_TOKENS:,}"
         full = f"A decode step: {work.prompts} × {GROUP_SIZE} of {work.prompt_tokens:,} + {drawn}"
-        return [
-            await decode(tail, _TAIL_SAMPLES, _TAIL_TOKENS - _DECODE_STEPS, 1, 0),
-            await decode(full, work.prompts, work.prompt_tokens, GROUP_SIZE, drawn),
-            await prefill(),
-        ]
+        return {
+            tail: await decode(by_kernel, _TAIL_SAMPLES, _TAIL_TOKENS - _DECODE_STEPS // 2, 1, 0),
+            full: await decode(by_kernel, work.prompts, work.prompt_tokens, GROUP_SIZE, drawn),
+            f"Prefill: {work.prompts} × {work.prompt_tokens:,}": await prefill(by_kernel),
+        }
 
     with asyncio.Runner() as runner:
         try:
             runner.run(load_stored_weights(engine, spec))
-            runner.run(measure(0))
+            runner.run(measure(False, 0))
             yield []
-            columns = runner.run(measure(work.mean_response_tokens // 2))
+            # Wall times come first, so that nothing which the profiler leaves behind can slow them.
+            walls, kernels = (runner.run(measure(one, work.mean_response_tokens // 2)) for one in (False, True))
         finally:
             runner.run(engine.close())
-    yield columns
+    yield [Column(title, walls[title], kernels[title]) for title in walls]
 
 
 def reference(work: Workload, plan: Plan) -> Role:
@@ -118,9 +115,7 @@ def trainer(work: Workload, plan: Plan) -> Role:
 
 
 def _passes(title: str, run: Callable[[], object]) -> Role:
-    timer = KernelTimer()  # The profiler's own first start is slow too.
     run()
-    timer.stop()
     yield []
     began = time.perf_counter()
     run()

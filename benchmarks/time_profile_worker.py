@@ -8,36 +8,43 @@ from forge.generation.vllm.loader import wait_for_gpu
 from forge.generation.vllm.worker import WorkerExtension
 
 
+class _WallTimer:
+    def __init__(self) -> None:
+        wait_for_gpu()
+        self._began = time.perf_counter()
+
+    def stop(self, repeats: int = 1) -> float:
+        """The milliseconds of one of the `repeats` since the start."""
+        wait_for_gpu()
+        return 1000 * (time.perf_counter() - self._began) / repeats
+
+
 class ProfilingWorker(WorkerExtension):
-    def start_kernel_timer(self) -> None:
-        self._kernel_timer = KernelTimer()
+    """Its timers measure each kernel if they are `by_kernel`, and otherwise the wall time."""
 
-    def stop_kernel_timer(self) -> dict[str, tuple[float, float]]:
-        return self._kernel_timer.stop()
+    def start_timer(self, by_kernel: bool) -> None:
+        self._timer = KernelTimer() if by_kernel else _WallTimer()
 
-    def watch_decoding(self, samples: int, skipped: int, steps: int) -> None:
-        """Of the steps that have all `samples`, let `skipped` pass, time the next `steps`, and profile as many more."""
-        execute, seen, began, wall_ms = self.execute_model, 0, 0.0, 0.0
+    def stop_timer(self, repeats: int) -> Any:
+        return self._timer.stop(repeats)
+
+    def watch_decoding(self, by_kernel: bool, samples: int, skipped: int, steps: int) -> None:
+        """Of the steps that have all `samples`, let `skipped` pass, and time the next `steps`."""
+        execute, seen = self.execute_model, 0
         self._watched = None
 
         def execute_model(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal seen, began, wall_ms
+            nonlocal seen
             if len(scheduled.num_scheduled_tokens) == samples:
                 if seen == skipped:
-                    wait_for_gpu()
-                    began = time.perf_counter()
+                    self.start_timer(by_kernel)
                 elif seen == skipped + steps:
-                    wait_for_gpu()
-                    wall_ms = 1000 * (time.perf_counter() - began) / steps
-                    self.start_kernel_timer()
-                elif seen == skipped + 2 * steps:
-                    self._watched = wall_ms, self._kernel_timer.stop(steps)
-                    self.execute_model = execute
+                    self._watched, self.execute_model = self.stop_timer(steps), execute
                 seen += 1
             return execute(scheduled, *args, **kwargs)
 
         self.execute_model = execute_model
 
-    def watched_decoding(self) -> tuple[float, dict[str, tuple[float, float]]] | None:
-        """A step's wall time and kernels, or None if too few steps had all the samples."""
+    def watched_decoding(self) -> Any:
+        """The time of one step, or None if too few steps had all the samples."""
         return self._watched

@@ -35,7 +35,7 @@ class Workload:
     rows: tuple[str, ...]
     """The trainers that `grpo_step` compares on it."""
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each peer's fastest settings with 80 GB. TRL's are the best of `trl_sweep`."""
+    """Those of each peer's settings that depend on the workload, for 80 GB. `trl_sweep` finds TRL's."""
     beta: float = 0.04
     stops: int = 0
     """How many ids end an answer, which a random model draws as often as any other. With 0 all have the full length."""
