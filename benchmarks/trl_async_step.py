@@ -32,6 +32,7 @@ _FASTEST = COMMON | {
     # The frozen weights in bfloat16 and the adapters in float32, as Forge has them.
     "model_init_kwargs": {"dtype": "bfloat16"},
     "bf16": True,
+    "torch_compile": True,
     # It would have vLLM send eight log-probs a token. Without it the loss is the clipped one, as Forge's is.
     "score_centering": False,
     "vllm_cache_bytes": 20 << 30,
@@ -50,6 +51,8 @@ def start_server(work: Workload, folder: Path, cache_bytes: int) -> str:
         "max-num-seqs": (1 + _STALENESS) * work.prompts * GROUP_SIZE,
         "max-lora-rank": work.lora_rank,
         "max-loras": _STALENESS + 2,
+        # TRL 1.20 deletes an old adapter's files while a long answer may still use it. vLLM dies if it must reload it.
+        "max-cpu-loras": 64,
         "kv-cache-memory-bytes": cache_bytes,
         "gpu-memory-utilization": 0.01,  # With a cache of a given size, this is only checked to be free.
         "logprobs-mode": "processed_logprobs",

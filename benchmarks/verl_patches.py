@@ -1,4 +1,4 @@
-"""What verl 0.9.1 needs in order to run beside TRL, and without flash-attn. Its workers import this first."""
+"""What verl 0.9.1 needs in order to run at its best beside TRL, without flash-attn. Its workers import this first."""
 
 import sys
 from importlib import import_module
@@ -17,3 +17,10 @@ def _by_sequence(hidden: Any, weight: Any, labels: Any, *others: Any) -> tuple[A
 
 
 _head.linear_cross_entropy = _by_sequence
+
+
+def quick_replay_buffer(**settings: Any) -> Any:
+    """verl's own replay buffer. By default it looks for a step's samples only every 2 s, and no key changes that."""
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+    return ReplayBuffer(**settings, poll_interval=0.05)

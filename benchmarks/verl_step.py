@@ -49,6 +49,7 @@ _FASTEST = {
     # As Forge's does, the loss takes the sampler's log-probs, which saves a forward pass.
     "algorithm.rollout_correction.bypass_mode": True,
     "data.dataloader_num_workers": 0,
+    "trainer.v1.sampler.custom_sampler": {"path": "pkg://benchmarks.verl_patches", "name": "quick_replay_buffer"},
 }
 
 
