@@ -30,7 +30,8 @@ HOST = Host("here", 16, (Gpu("0", "card", 80 << 30),))
 )
 def test_a_loss_that_would_clip_gets_importance_weights(override, weight):
     validate(config := tiny.config(FP8, override))
-    assert config.loss.max_importance_weight == weight
+    assert config.loss_for_sampler().max_importance_weight == weight
+    assert config.loss == tiny.config(override).loss  # A stored config is also a base for runs without FP8.
     assert not forbidden_changes(asdict(config), tiny.config(FP8, override))
 
 

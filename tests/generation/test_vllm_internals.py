@@ -17,7 +17,7 @@ USED = {
     "v1.core.sched.scheduler:Scheduler": "update_from_output self._update_request_with_output self.running.pop()",
     "v1.core.sched.request_queue:FCFSRequestQueue": "add_request remove_requests popleft",
     "v1.attention.backends.flash_attn:FlashAttentionMetadata": "max_query_len: seq_lens: block_table:",
-    "v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder": "_cudagraph_support fast_build",
+    "v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder": "_cudagraph_support",
     "v1.attention.backends.flash_attn:FlashAttentionImpl": "kv_cache.transpose(1, 2).split(self.head_size, self.sinks "
     "self.sliding_window self.logits_soft_cap self.alibi_slopes self.attn_type self.kv_cache_dtype self.dcp_world_size",
     "v1.outputs:ModelRunnerOutput": "req_ids: logprobs:",

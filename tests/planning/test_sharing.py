@@ -7,7 +7,7 @@ from forge.cluster.hosts import Gpu, Host
 from forge.errors import InputError
 from forge.planning.placement import place
 from forge.planning.shape import read_shape
-from forge.planning.tuning import Tuner
+from forge.planning.tuning import tuner_for
 from tests import tiny
 
 GIB = 1 << 30
@@ -15,7 +15,7 @@ LORA = "trainer.lora.rank=32"
 
 
 def placed(*overrides, model="Qwen3-8B", gpus=1):
-    host = Host("here", 16, tuple(Gpu(str(n), "card", int(79.1 * GIB)) for n in range(gpus)), memory=128 * GIB)
+    host = Host("here", 16, tuple(Gpu(str(n), "card", int(79.1 * GIB)) for n in range(gpus)), memory=512 * GIB)
     config = tiny.config("prompts_per_step=16", "group_size=8", *overrides)
     return config, place(config, host, model=MODELS[model])
 
@@ -25,7 +25,7 @@ def tuner(tmp_path):
     def tuner(model, *overrides):
         (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
         config, placement = placed(*overrides, model=model)
-        return Tuner(config, read_shape(tiny.spec(str(tmp_path))), placement)
+        return tuner_for(config, read_shape(tiny.spec(str(tmp_path))), placement)
 
     return tuner
 
@@ -77,3 +77,11 @@ def test_a_base_that_leaves_room_costs_no_saving(tuner, work):
     config = tuner("Qwen3-8B", LORA, "max_req_tokens=1024", *work).tune().config
     assert (config.trainer.optimizer.moments_dtype, config.trainer.offload.activations) == ("float32", False)
     assert config.policy.max_batch_size >= 256
+
+
+def test_a_run_that_fits_only_with_its_state_offloaded_does_not_share(tuner):
+    work = ("trainer.lora.rank=96", "max_req_tokens=256", "max_res_tokens=512")
+    assert tuner("Qwen3-32B", *work, "trainer.lora.share_base=true").least().excess
+    tuning = tuner("Qwen3-32B", *work).tune()
+    assert tuning.config.trainer.offload.state and not tuning.estimate.excess
+    assert not tuning.assignment.engine.shares_base

@@ -821,8 +821,10 @@ class Config(TrainingConfig):
     def __post_init__(self) -> None:
         if any(path.startswith(VERIFIERS_PREFIX) for path in self._data_paths()):
             self.agent = self.agent or _VERIFIERS_AGENT
-        if self.policy.quantization:
-            self.loss = self.loss.for_quantized_sampler()
+
+    def loss_for_sampler(self) -> LossConfig:
+        """`loss` with the default that follows from `policy.quantization`, which a stored config must not hold."""
+        return self.loss.for_quantized_sampler() if self.policy.quantization else self.loss
 
     def _data_paths(self) -> list[str]:
         """`forge eval` may have no `dataset.path`. This runs before sources and sets have been checked."""
@@ -862,7 +864,7 @@ class Config(TrainingConfig):
             raise InputError(f"{asked_for[0]} takes the place of the turns of {asked_for[1]}; set one")
         if self.tool_parser and not (self.agent or self.environment.tools):
             raise InputError("tool_parser reads the calls of environment.tools or of an agent, and there is neither")
-        if self.policy.quantization and self.loss.type == "gspo" and self.loss.max_importance_weight is None:
+        if self.policy.quantization and self.loss.type == "gspo" and not self.loss_for_sampler().max_importance_weight:
             raise InputError(
                 "policy.quantization=fp8 moves an episode's ratio by more than GSPO's range, so it needs importance "
                 "weights; set loss.clip_low and loss.clip_high to null"

@@ -22,6 +22,8 @@ _QUERY_BYTES, _MERGED = 16 << 10, 4 << 10
 _PROGRAMS_AN_SM = 4
 # The bytes of a tile of keys and the stages of its pipeline, by whether a team has 64 lanes. Tuned on an H100.
 _PIPELINES = {False: (32 << 10, 2), True: (16 << 10, 5)}
+# Those take up to this much shared memory. GPUs with less, such as the T4 and Ada's, get a small pipeline.
+_AMPLE_SHARED_BYTES, _SMALL_PIPELINE = 160 << 10, (16 << 10, 2)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -47,14 +49,15 @@ class DecodeAttention:
         most = _QUERY_BYTES // row_bytes if keys.itemsize < 4 else own
         together = max(own, min(next_power_of_2(_TEAM * sharing), most))
 
+        multiprocessors, shared_bytes = _resources(query.device)
         if (kind := (page, layer.window, together // sharing, key_heads, heads)) not in self._schedules:
-            parts = cdiv(_PROGRAMS_AN_SM * _multiprocessors(query.device), key_heads)
+            parts = cdiv(_PROGRAMS_AN_SM * multiprocessors, key_heads)
             planned = schedule(self._table, self._rows, self._lengths, page, layer.window, together // sharing, parts)
             self._schedules[kind] = planned, planned.parts.new_zeros(sequences, heads)
         planned, arrived = self._schedules[kind]
         means = query.new_empty(planned.most_partials, heads, value_width, dtype=torch.float32)
         logsumexps = query.new_empty(planned.most_partials, heads, dtype=torch.float32)
-        tile_bytes, stages = _PIPELINES[together >= 64]
+        tile_bytes, stages = _PIPELINES[together >= 64] if shared_bytes >= _AMPLE_SHARED_BYTES else _SMALL_PIPELINE
 
         _attend_in_decode[len(planned.parts) * key_heads,](
             *(query, keys, values, layer.sinks, output),
@@ -70,9 +73,12 @@ class DecodeAttention:
 
 
 @cache
-def _multiprocessors(device: torch.device) -> int:
-    """Triton's interpreter counts as one."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+def _resources(device: torch.device) -> tuple[int, int]:
+    """The number of multiprocessors, and the bytes of shared memory that a program may have."""
+    if device.type != "cuda":  # Triton's interpreter.
+        return 1, _AMPLE_SHARED_BYTES
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
 
 
 @triton.jit(do_not_specialize=["table_width"])

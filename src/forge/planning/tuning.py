@@ -7,12 +7,14 @@ shared base may fill most of a GPU, and beside it the cache first gets room for 
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic
 
 from forge.config.keys import AUTO
 from forge.config.schema import Config, SameConfig
+from forge.errors import InputError
 from forge.generation.spec import SMALL_BATCH_SIZE, USUAL_BATCH_SIZE
 from forge.planning.advice import Changes, changed
 from forge.planning.estimate import Estimate, Footprint, size
@@ -358,3 +360,18 @@ class Tuner(Generic[SameConfig]):
             margin = (1 - _GPU_SHARE) * min(device.capacity for device in estimate.devices if device.is_gpu)
             own += margin / 2 - trainer.memory.parts["frozen weights"]
         return int(own + trainer.unused + spare)
+
+
+def tuner_for(config: SameConfig, shape: Shape, assignment: Assignment, max_tokens: int = 0) -> Tuner[SameConfig]:
+    """A shared base cannot be offloaded, so `auto` gives it up where the run fits only with `trainer.offload.state`."""
+    tuner = Tuner(config, shape, assignment, max_tokens)
+    shares = isinstance(assignment, Placement) and assignment.engine.shares_base
+    if not (shares and config.trainer.lora.share_base == AUTO and tuner.least().excess):
+        return tuner
+    assert isinstance(assignment, Placement)
+    reasons = assignment.reasons | {"trainer.lora.share_base": "false, as only offloading the trainer's state fits"}
+    apart = replace(assignment, engine=replace(assignment.engine, shares_base=False), reasons=reasons)
+    with suppress(InputError):  # The config may ask for something that needs the shared base.
+        if not (other := Tuner(config, shape, apart, max_tokens)).least().excess:
+            return other
+    return tuner

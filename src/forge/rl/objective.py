@@ -109,7 +109,7 @@ class PolicyObjective(Objective):
     def setup(self, device: device) -> None:
         from forge.rl.losses import Loss
 
-        self._loss = Loss(self.config.loss, device)
+        self._loss = Loss(self.config.loss_for_sampler(), device)
 
     def is_masked(self, episode: Episode) -> bool:
         return self._settings.mask_truncated and episode.truncated

@@ -16,7 +16,7 @@ from forge.planning.hardware import Hardware, asked_gpu
 from forge.planning.mesh import layout_problem
 from forge.planning.placement import Assignment, mesh_sizes, place
 from forge.planning.shape import Shape, listed_shape, read_shape
-from forge.planning.tuning import Tuner, Tuning
+from forge.planning.tuning import Tuning, tuner_for
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|memory for the cache blocks|available KV cache memory")
 # After running out, a change is offered only if it plans this much less of the GPU than the run that failed.
@@ -47,7 +47,7 @@ def find_remedies(
             assignment = assign_on(
                 tried, replace(hardware, gpus_per_host=changes.get(GPUS_PER_HOST, hardware.gpus_per_host)), shape
             )
-            return measure(Tuner(tried, shape, assignment).tightest())
+            return measure(tuner_for(tried, shape, assignment).tightest())
         except InputError:
             return math.inf
 
@@ -59,7 +59,7 @@ def fit(config: SameConfig, model: ModelSpec, assignment: Assignment) -> Tuning[
     hardware = _hardware_of(assignment)
     if not (shape := read_shape(model) if hardware.gpu else listed_shape(model)):
         return None
-    tuner = Tuner(config, shape, assignment, model.max_tokens)
+    tuner = tuner_for(config, shape, assignment, model.max_tokens)
     least, tightest = tuner.least(), tuner.tightest()
     if tightest.excess:
         advice = remedies(_for_a_run(find_remedies(config, shape, hardware)))
@@ -87,7 +87,7 @@ def explain_out_of_memory(error: str, config: SameConfig, model: ModelSpec, assi
         shape = read_shape(model)
     except (InputError, OSError):  # The run's own error matters more.
         return ""
-    tuner = Tuner(config, shape, assignment)
+    tuner = tuner_for(config, shape, assignment)
     tightest = tuner.tightest()
 
     def fullness(plan: Estimate, device: Device) -> float:

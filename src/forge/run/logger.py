@@ -159,6 +159,6 @@ def rounding_warning(config: Config, has_experts: bool) -> str:
     ]
     if has_experts and not config.trainer.router_replay:
         parts.append("trainer.router_replay=true makes the trainer use the experts that the sampler chose")
-    if config.loss.max_importance_weight is None:
+    if config.loss_for_sampler().max_importance_weight is None:
         parts.append("loss.max_importance_weight=2 bounds how much any token's gap counts")
     return "; ".join(parts)

@@ -22,7 +22,7 @@ from forge.planning.memory import checkpoint_bytes
 from forge.planning.mesh import check_layout
 from forge.planning.placement import Assignment, mesh_sizes
 from forge.planning.shape import Shape, read_shape
-from forge.planning.tuning import Tuner
+from forge.planning.tuning import tuner_for
 from forge.rewards.reward_model import find_reward_models
 from forge.rl.datasets import Conversations, Preferences, Prompts
 from forge.run import resume
@@ -49,7 +49,7 @@ def plan_report(
     check_layout(config, shape.settings)
     shape.check_targets(config.trainer.lora)
     find_reward_models(config, with_weights=False)
-    tuning = Tuner(config, shape, assign_on(config, hardware, shape), lengths.max_tokens).tune()
+    tuning = tuner_for(config, shape, assign_on(config, hardware, shape), lengths.max_tokens).tune()
     assignment, planned = tuning.assignment, tuning.estimate
     advice = find_remedies(config, shape, hardware) if planned.excess else []
     sync = planned.sync and (

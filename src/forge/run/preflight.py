@@ -151,7 +151,7 @@ def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
     if not plan.config.trains:
         return placed
     if tuning := fit(plan.asked, plan.model, placement):
-        placed = replace(placed, config=tuning.config, assignment=tuning.assignment, trainer_bytes=tuning.trainer_bytes)
+        placed = replace(_placed(plan, tuning.assignment), config=tuning.config, trainer_bytes=tuning.trainer_bytes)
     if plan.config.online and plan.config.policy.engine_args and placed.placement.engine.name != "vllm":
         notice("policy.engine_args are for vLLM, and this run uses the torch engine")
     for role in plan.config.model_roles()[1:]:

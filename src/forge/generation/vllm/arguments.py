@@ -52,6 +52,8 @@ def engine_arguments(
         **device_defaults(engine, max_batch_size),
         **engine_args,
     }
+    if engine_args.get("enable_chunked_prefill") is False and "max_num_batched_tokens" not in engine_args:
+        arguments.pop("max_num_batched_tokens", None)  # A pass must then hold the longest sequence.
     if sizes := _sizes_of_gemma4(spec):
         own = dict(engine_args.get("hf_overrides") or {})
         nested = "text_config" in read_model_config(spec.folder)

@@ -55,11 +55,6 @@ class GroupAttentionMetadataBuilder(flash_attn.FlashAttentionMetadataBuilder):
     # A graph that is captured with one token for each request must not be replayed for a prefill.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
-        """A fast build leaves out FlashAttention's own schedule, which that can also make for itself."""
-        is_decode = common_attn_metadata.max_query_len == 1 and self.vllm_config.attention_config.backend is None
-        return super().build(common_prefix_len, common_attn_metadata, fast_build or is_decode)
-
 
 class GroupAttentionBackend(flash_attn.FlashAttentionBackend):
     @staticmethod
