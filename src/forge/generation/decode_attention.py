@@ -78,7 +78,7 @@ def _resources(device: torch.device) -> tuple[int, int]:
     if device.type != "cuda":  # Triton's interpreter.
         return 1, _AMPLE_SHARED_BYTES
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return properties.multi_processor_count, getattr(properties, "shared_memory_per_block_optin", 0)  # NVIDIA only.
 
 
 @triton.jit(do_not_specialize=["table_width"])
