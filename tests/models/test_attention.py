@@ -9,6 +9,7 @@ from benchmarks.attention_memory import peak_bytes, peaks
 from forge.generation.embedded.kv_cache import KVCache
 from forge.models.attention import Layer, PackedAttention
 from forge.models.packing import MicroBatch
+from tests.models.masks import visible_in
 
 GPU = pytest.mark.gpu
 PLACES = [
@@ -63,18 +64,6 @@ def tree():
     return batch
 
 
-def visible_in(batch, layer):
-    related = torch.zeros(len(batch), len(batch), dtype=torch.bool)
-    for span in batch.spans:
-        related[span.tokens.start : span.tokens.stop, span.places] = True
-    distance = torch.tensor(batch.positions)[:, None] - torch.tensor(batch.positions)
-    seen = distance >= 0
-    if layer.blocks is not None:
-        blocks = layer.blocks.cpu()
-        seen |= (blocks[:, None] == blocks) & (blocks >= 0)
-    return related & seen & (distance < (layer.window or len(batch)))
-
-
 @pytest.mark.parametrize(("device", "dtype"), PLACES)
 @pytest.mark.parametrize(
     "case",
@@ -105,7 +94,9 @@ def test_packed_attention_and_its_gradients_equal_eager_attention(case, device, 
         blocks[3:280], blocks[280:300], blocks[320:330], blocks[-5:] = range(4)
         layer = replace(layer, blocks=blocks)
     output = PackedAttention(batch.spans, torch.device(device))(*tensors, layer)
-    assert_same_with_gradients(output, eager(*tensors, layer, visible_in(batch, layer)), [*tensors, sinks])
+    assert_same_with_gradients(
+        output, eager(*tensors, layer, visible_in(batch, layer.window, layer.blocks)), [*tensors, sinks]
+    )
 
 
 def test_a_token_that_sees_only_itself_gives_its_query_and_key_no_gradient():
@@ -128,7 +119,9 @@ def test_sinks_are_right_when_every_span_is_one_token(device, dtype):
     *tensors, sinks = inputs(5, 5, device, dtype)
     layer = Layer(0.5, sinks=sinks)
     output = PackedAttention(batch.spans, torch.device(device))(*tensors, layer)
-    assert_same_with_gradients(output, eager(*tensors, layer, visible_in(batch, layer)), [*tensors, sinks])
+    assert_same_with_gradients(
+        output, eager(*tensors, layer, visible_in(batch, layer.window, layer.blocks)), [*tensors, sinks]
+    )
 
 
 @pytest.mark.parametrize(

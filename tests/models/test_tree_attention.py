@@ -8,6 +8,7 @@ from forge.models import tree_tiles
 from forge.models.attention_kernels import run
 from forge.models.packing import MicroBatch
 from forge.models.tree_attention import TreeAttention
+from tests.models.masks import visible_in
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GPU = pytest.mark.gpu
@@ -21,14 +22,6 @@ def trees(draw, longest):
         before = draw(st.sampled_from(sequences))
         sequences.append(batch.append([0] * length, before[: len(before) - draw(st.integers(0, len(before)))]).places)
     return batch
-
-
-def visible_in(batch, window):
-    related = torch.zeros(len(batch), len(batch), dtype=torch.bool)
-    for span in batch.spans:
-        related[span.tokens.start : span.tokens.stop, span.places] = True
-    distance = torch.tensor(batch.positions)[:, None] - torch.tensor(batch.positions)
-    return related & (distance >= 0) & (distance < (window or len(batch)))
 
 
 def pairs_in(table, tokens):

@@ -218,13 +218,6 @@ class LossConfig:
         own.update({} if self.advantage == "mean" else {"advantage_scale": "none"})
         return replace(self, **{name: value for name, value in own.items() if getattr(self, name) is None})
 
-    def for_quantized_sampler(self) -> "LossConfig":
-        """A clip would take FP8's rounding for a step of the policy. CISPO's ratio is a truncated weight already."""
-        is_chosen = any(value is not None for value in (self.max_importance_weight, self.clip_low, self.clip_high))
-        if is_chosen or self.is_custom or self.type == "cispo":
-            return self
-        return replace(self, max_importance_weight=_QUANTIZED_IMPORTANCE_WEIGHT)
-
     def check(self) -> None:
         for name, choices in {"type": LOSSES, "advantage": ("mean", "rloo")}.items():
             if ":" not in (value := getattr(self, name)) and value not in choices:
@@ -823,8 +816,15 @@ class Config(TrainingConfig):
             self.agent = self.agent or _VERIFIERS_AGENT
 
     def loss_for_sampler(self) -> LossConfig:
-        """`loss` with the default that follows from `policy.quantization`, which a stored config must not hold."""
-        return self.loss.for_quantized_sampler() if self.policy.quantization else self.loss
+        """`loss` with the default that follows from `policy.quantization`, which a stored config must not hold.
+
+        A clip would take FP8's rounding for a step of the policy. CISPO's ratio is a truncated weight already.
+        """
+        loss = self.loss
+        is_chosen = any(value is not None for value in (loss.max_importance_weight, loss.clip_low, loss.clip_high))
+        if not self.policy.quantization or is_chosen or loss.is_custom or loss.type == "cispo":
+            return loss
+        return replace(loss, max_importance_weight=_QUANTIZED_IMPORTANCE_WEIGHT)
 
     def _data_paths(self) -> list[str]:
         """`forge eval` may have no `dataset.path`. This runs before sources and sets have been checked."""

@@ -365,10 +365,10 @@ class Tuner(Generic[SameConfig]):
 def tuner_for(config: SameConfig, shape: Shape, assignment: Assignment, max_tokens: int = 0) -> Tuner[SameConfig]:
     """A shared base cannot be offloaded, so `auto` gives it up where the run fits only with `trainer.offload.state`."""
     tuner = Tuner(config, shape, assignment, max_tokens)
-    shares = isinstance(assignment, Placement) and assignment.engine.shares_base
-    if not (shares and config.trainer.lora.share_base == AUTO and tuner.least().excess):
+    if not (isinstance(assignment, Placement) and assignment.engine.shares_base):
         return tuner
-    assert isinstance(assignment, Placement)
+    if config.trainer.lora.share_base != AUTO or not tuner.least().excess:
+        return tuner
     reasons = assignment.reasons | {"trainer.lora.share_base": "false, as only offloading the trainer's state fits"}
     apart = replace(assignment, engine=replace(assignment.engine, shares_base=False), reasons=reasons)
     with suppress(InputError):  # The config may ask for something that needs the shared base.

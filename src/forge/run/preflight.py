@@ -147,11 +147,12 @@ def _settle_steps(config: Any, dataset: type[Dataset], model: ModelSpec) -> tupl
 
 def on_hosts(plan: Plan, own_host: Host, meshes: Meshes) -> Plan:
     placement = place(plan.asked, own_host, meshes, read_model_config(plan.model.folder))
-    placed = _placed(plan, placement)
     if not plan.config.trains:
-        return placed
+        return _placed(plan, placement)
     if tuning := fit(plan.asked, plan.model, placement):
         placed = replace(_placed(plan, tuning.assignment), config=tuning.config, trainer_bytes=tuning.trainer_bytes)
+    else:
+        placed = _placed(plan, placement)
     if plan.config.online and plan.config.policy.engine_args and placed.placement.engine.name != "vllm":
         notice("policy.engine_args are for vLLM, and this run uses the torch engine")
     for role in plan.config.model_roles()[1:]:

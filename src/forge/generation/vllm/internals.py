@@ -1,6 +1,6 @@
 """The uses of vLLM that its public interface does not cover. tests/generation/test_vllm_internals.py guards them.
 
-Two modules have their own: `scheduler` extends a private class, and `images` builds a processed request.
+Three modules have their own: `scheduler` and `attention` extend private classes, and `images` builds a request.
 """
 
 import asyncio
