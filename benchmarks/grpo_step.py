@@ -11,10 +11,12 @@ beside a row. With --cold each row does all of that itself, so the time to its f
 
 import argparse
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -123,7 +125,7 @@ class Row:
         work, factor = self._work, 2 if self.trainer.runs_ahead else 1
         # TRL's second step on a GPU can still be compiling.
         warm_up = 2 if self.key == "trl" and work.on_gpu else factor
-        count = warm_up + factor * self._arguments.steps
+        count = warm_up + factor * work.steps
         watched, steps = self._run_peer(count) if self.trainer.module else self._run_forge(count)
         timed = steps[warm_up:count]
         means = {name: fmean(step[name] for step in timed) for name in timed[0] if all(name in one for one in timed)}
@@ -151,6 +153,19 @@ class Row:
         return watched, [_verl_step(line, self._work) for line in lines] if self.key == "verl" else lines
 
 
+def prepare(workloads: dict[Path, Workload], arguments: argparse.Namespace, warms_up: bool) -> dict[Path, float]:
+    """Write each workload's inputs to its folder, and measure its floor."""
+    floors, written = {}, {}
+    for folder, work in workloads.items():
+        sizes = json.dumps(work.sizes)
+        # An asynchronous peer samples more prompts than it trains on, if it drops stale ones.
+        work.write_inputs(folder, 4 * work.steps + 8, written.get(sizes))
+        written[sizes], floors[folder] = folder, work.floor_seconds(folder / "model")
+    if warms_up:
+        fill_caches(workloads, arguments.overrides, arguments.trl)
+    return floors
+
+
 def compare(workloads: dict[str, Workload], arguments: argparse.Namespace) -> bool:
     """Whether every row has run."""
     with tempfile.TemporaryDirectory() as where, ExitStack() as peers:
@@ -161,23 +176,17 @@ def compare(workloads: dict[str, Workload], arguments: argparse.Namespace) -> bo
             row.folder.mkdir(parents=True, exist_ok=True)
             if starts_early and row.trainer.module:
                 peers.callback(stop, row.launch_peer())
-        floors, written = {}, {}
-        for name, work in workloads.items():
-            sizes = json.dumps(work.sizes)
-            # An asynchronous peer samples more prompts than it trains on, if it drops stale ones.
-            work.write_inputs(folders[name], 4 * arguments.steps + 8, written.get(sizes))
-            written[sizes], floors[name] = folders[name], work.floor_seconds(folders[name] / "model")
-        torch.cuda.empty_cache()
-        if starts_early:
-            fill_caches({folders[name]: work for name, work in workloads.items()}, arguments.overrides, arguments.trl)
-            torch.cuda.empty_cache()
+        # In a process that ends, so that its CUDA context takes no memory from the rows.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            by_folder = {folders[name]: work for name, work in workloads.items()}
+            floors = pool.submit(prepare, by_folder, arguments, starts_early).result()
         while any(row.is_importing() for row in rows):
             time.sleep(0.1)
         has_failed = False
         for name, work in workloads.items():
             results = {row.key: _printed(row) for row in rows if row.folder == folders[name]}
             has_failed |= any("error" in result for result in results.values())
-            report(name, work, floors[name], results, arguments.chart)
+            report(name, work, floors[folders[name]], results, arguments.chart)
     return not has_failed
 
 
@@ -246,7 +255,7 @@ def parse(argv: list[str] | None = None) -> tuple[dict[str, Workload], argparse.
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", action="append", metavar="NAME[:ROW,ROW]", help=", ".join(WORKLOADS))
     parser.add_argument("--only", action="append", choices=TRAINERS, help="of each workload's rows")
-    parser.add_argument("--steps", type=int, default=4, help="that are timed after the warm-up; twice as many at age 1")
+    parser.add_argument("--steps", type=int, help="that are timed after the warm-up; twice as many at age 1")
     parser.add_argument("--cold", action="store_true", help="import and compile in each row")
     parser.add_argument("--row-seconds", type=float, default=1800, metavar="S", help="after which a row has failed")
     parser.add_argument("--keep", metavar="FOLDER", help="for the inputs and the runs; default: a temporary one")
@@ -265,7 +274,7 @@ def parse(argv: list[str] | None = None) -> tuple[dict[str, Workload], argparse.
                 f"--workload {text}: the workloads are {', '.join(WORKLOADS)}, and the rows {', '.join(TRAINERS)}"
             )
         if rows := tuple(key for key in rows if key in (given.only or TRAINERS)):
-            chosen[name] = replace(WORKLOADS[name], rows=rows)
+            chosen[name] = replace(WORKLOADS[name], rows=rows, steps=given.steps or WORKLOADS[name].steps)
     if not chosen:
         parser.error("none of these workloads has those rows; name them as in --workload NAME:ROW")
     return chosen, given

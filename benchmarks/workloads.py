@@ -40,6 +40,8 @@ class Workload:
     stops: int = 0
     """How many ids end an answer, which a random model draws as often as any other. With 0 all have the full length."""
     lora_rank: int = 0
+    steps: int = 3
+    """How many are timed."""
 
     @property
     def shape(self) -> Any:
@@ -147,8 +149,8 @@ def _settings(episodes: int) -> dict[str, dict[str, Any]]:
 _QWEN3, _FIXED = MODELS["Qwen3-1.7B"], ("trl", "age1", "verl", "age0", "embedded", "vllm")
 _RANDOM = Workload(_QWEN3, True, 16, 256, 4096, ("trl", "age1", "age0", "embedded", "vllm"), _settings(2), 0, 297)
 WORKLOADS = {
-    "gpu": Workload(_QWEN3, True, 16, 256, 512, _FIXED, _settings(8)),
-    "gpu-long": Workload(_QWEN3, True, 16, 2048, 256, _FIXED, _settings(4)),
+    "gpu": Workload(_QWEN3, True, 16, 256, 512, _FIXED, _settings(8), steps=2),
+    "gpu-long": Workload(_QWEN3, True, 16, 2048, 256, _FIXED, _settings(4), steps=2),
     "gpu-random": _RANDOM,
     "gpu-lora": replace(_RANDOM, rows=("trl-async", "age1"), lora_rank=32),
     "cpu": Workload(

@@ -28,13 +28,12 @@ def test_a_row_that_samples_other_work_fails_and_the_next_is_still_timed(tmp_pat
         grpo_step, "launch", lambda line, *rest: launch([line[0], str(tmp_path / "made_up.py"), line[-1]], *rest)
     )
     monkeypatch.setenv("PYTHONPATH", str(Path(grpo_step.__file__).parents[1]))
-    monkeypatch.setattr(type(TINY), "floor_seconds", lambda *_: 1.0)
     tokens = 2 * 8 * 32
     lazy = json.dumps({"log": "trl-async.jsonl", "tokens": tokens - 1})
     fair = json.dumps({"log": "trl.jsonl", "tokens": tokens})
-    _, arguments = grpo_step.parse(["--workload=cpu", "--steps=2", "--trl-async", lazy, "--trl", fair])
+    _, arguments = grpo_step.parse(["--workload=cpu", "--trl-async", lazy, "--trl", fair])
 
-    assert not grpo_step.compare({"tiny": replace(TINY, rows=("trl-async", "trl"))}, arguments)
+    assert not grpo_step.compare({"tiny": replace(TINY, rows=("trl-async", "trl"), steps=2)}, arguments)
 
     failed, timed = (json.loads(line) for line in capfd.readouterr().out.splitlines() if line.startswith("{"))
     assert "511 tokens" in failed["error"]

@@ -6,7 +6,12 @@ import torch._inductor.config
 from torch._dynamo.utils import counters
 
 from forge.errors import InputError
+from forge.models.loading import blocks_of
+from forge.models.packing import MicroBatch
 from forge.observability import metrics
+from forge.planning.activations import Activations
+from forge.planning.shape import read_shape
+from forge.planning.workload import Workload
 from forge.training.reference import Reference
 from tests import plain, tiny
 from tests.models import test_lora
@@ -41,6 +46,30 @@ def test_gradients_equal_a_padded_reference_and_no_step_compiles_anything(model_
     ((actual, counts),) = on_ranks(1, with_counts_of_graphs, folder := model_folder("qwen3"))
     plain.assert_same_tensors(actual, expected_gradients(folder, tiny.groups()))
     assert counts[0] == counts[-1] > 0
+
+
+def kept_over_planned(world, folder, *settings):
+    config, spec = tiny.config(COMPILE, *settings), tiny.spec(folder, "bfloat16")
+    lm, tokens, kept = Trainer(config, spec, world).lm, 37, {}
+
+    def keep(tensor):
+        if tokens in tensor.shape:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    last, hooks = [*blocks_of(lm)][-1], torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    last.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    last.register_forward_hook(lambda *_: hooks.__exit__())
+    lm(MicroBatch().add([7] * 10, [[8] * (tokens - 9)]), 1.0)
+    shape, work = read_shape(spec), Workload(tokens, tokens, tokens, tokens, accumulates=False)
+    planned = Activations(shape, work, config.trainer.lora, 2, on_gpu=False, fused_experts=False, compiled=True)
+    return sum(kept.values()) / planned.saved(*shape.blocks)
+
+
+@pytest.mark.parametrize("rank", [0, pytest.param(4, marks=pytest.mark.large)])
+def test_a_block_keeps_what_the_plan_says_and_so_no_input_of_its_feed_forward_layer(model_folder, rank):
+    folder = model_folder("qwen3", intermediate_size=512)
+    assert on_ranks(1, kept_over_planned, folder, f"trainer.lora.rank={rank}") == [pytest.approx(1, abs=0.06)]
 
 
 def uncompiled_and_without_a_compiler(world, unpackable, folder):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._functorch.config
 
 from forge.errors import InputError
 from forge.models.causal_lm import CausalLM
@@ -25,6 +26,8 @@ def compile_model(lm: CausalLM) -> None:
         notice("trainer.compile does not apply to a model that cannot be packed, which could compile for each length")
         return
     torch._dynamo.config.recompile_limit = _VARIANTS
+    # The inputs of a feed-forward layer's products are a quarter of a block's activations, and cheap to compute again.
+    torch._functorch.config.ban_recompute_materialized_backward = False
     for block in blocks_of(lm):
         block.forward = _compiled(block.forward)
     lm.scores_by_kernel = lm.device.type == "cuda" and lm.transform.cap is None

@@ -39,7 +39,7 @@ class Activations:
 
     def passing(self, block: Block) -> float:
         """What a block's backward pass makes and frees beside that: gradients of its widest tensors."""
-        dense = 2 * self._inner(block)
+        dense = (2 + self._recomputes_inputs(block)) * self._inner(block)
         row = self.shape.hidden + (self.shape.hidden if self.lora.experts else self._expert_inner(block))
         routed = self.shape.top_k * row if block.expert_matrices else 0
         return max(self.work.tokens * self.width * max(dense, routed), self._recomputed(block)) + 2 * self.stream
@@ -151,7 +151,12 @@ class Activations:
         # Layers of one parent and one input size read the same tensor, as q, k and v do.
         inputs = {(name.partition(".")[0], size[1]) for name, size in trained.items() if not name.endswith("o_proj")}
         inputs |= {("mlp", self.shape.hidden)} if block.expert_matrices and not self.lora.rank else set()
-        return (sum(size for _, size in inputs) + self.lora.rank * len(trained)) * self.width
+        kept = sum(size for parent, size in inputs if not (parent == "mlp" and self._recomputes_inputs(block)))
+        return (kept + self.lora.rank * len(trained)) * self.width
+
+    def _recomputes_inputs(self, block: Block) -> bool:
+        """Whether the backward pass makes the feed-forward layer's inputs again. One with experts is not compiled."""
+        return self.compiled and not block.expert_matrices
 
     def _experts(self, block: Block) -> float:
         """What the experts keep. With even routing a rank gets as many rows as it sends."""
