@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -139,6 +139,26 @@ def test_each_layer_of_a_step_gets_its_own_result():
         keys, values = filled_cache(step, layer.window, 1, [16, 16], torch.float32)
         query = torch.randn(2, 2, 16, device=DEVICE)
         assert_is_plain_attention(attention(query, keys, values, layer), step, query, keys, values, layer)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_result_does_not_depend_on_which_part_is_done_last(dtype, monkeypatch):
+    step, layer = groups_of([8], prompt=640, answer=300), Layer(0.2)
+    torch.manual_seed(0)
+    keys, values = filled_cache(step, None, 1, [128, 128], dtype)
+    query = torch.randn(8, 2, 128, device=DEVICE).to(dtype)
+
+    def attended(teams_last):
+        def reordered(*arguments):
+            planned = schedule(*arguments[:-1], 40)
+            assert planned.partials[:, 1].min() > 8
+            return replace(planned, parts=planned.parts[planned.parts[:, 1].argsort(descending=not teams_last)])
+
+        monkeypatch.setattr("forge.generation.decode_attention.schedule", reordered)
+        attention = DecodeAttention(step.table(), torch.tensor(step.lengths, device=DEVICE))
+        return attention(query, keys, values, layer, torch.empty(query.shape, device=DEVICE))
+
+    assert torch.equal(attended(teams_last=True), attended(teams_last=False))
 
 
 @pytest.mark.gpu

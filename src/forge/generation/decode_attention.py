@@ -225,7 +225,10 @@ def _merge_if_last(
     VALUE_BLOCK: tl.constexpr,
     MERGED: tl.constexpr,
 ) -> None:
-    """Partial results are merged in their own order, so the output does not depend on which program is the last."""
+    """The output must not depend on which program is the last, though a team's and a row's are compiled apart.
+
+    So partial results are merged one by one, in their own order. `tl.sum` would round by the number of lanes.
+    """
     LANES: tl.constexpr = rows.shape[0]
     AT_ONCE: tl.constexpr = max(1, min(32, MERGED // (LANES * VALUE_BLOCK)))
     first, number = tl.load(partials + 2 * rows, used, 0), tl.load(partials + 2 * rows + 1, used, 0)
@@ -243,18 +246,16 @@ def _merge_if_last(
             top, total = tl.load(sinks + heads).to(tl.float32) * _LOG2_E, total + 1
         summed = tl.zeros([LANES, VALUE_BLOCK], tl.float32)
         for done in range(0, most, AT_ONCE):
-            places = done + tl.arange(0, AT_ONCE)[None, :]
-            slots, is_partial = (first[:, None] + places) * HEADS + heads[:, None], places < number[:, None]
-            # Other multiprocessors wrote them, so they must not come from this one's own cache.
-            logs = tl.load(logsumexps + slots, is_partial, float("-inf"), cache_modifier=".cg")
-            is_value = is_partial[:, :, None] & (dims < VALUE_WIDTH)[None, None, :]
-            mean = tl.load(
-                means + slots[:, :, None] * VALUE_WIDTH + dims[None, None, :], is_value, 0.0, cache_modifier=".cg"
-            )
-            higher = tl.maximum(top, tl.max(logs, 1))
-            weights, fading = tl.exp2(logs - higher[:, None]), tl.exp2(top - higher)
-            summed = summed * fading[:, None] + tl.sum(weights[:, :, None] * mean, 1)
-            top, total = higher, total * fading + tl.sum(weights, 1)
+            for ahead in tl.static_range(AT_ONCE):  # Unrolled, so that the loads overlap.
+                slots, is_partial = (first + done + ahead) * HEADS + heads, done + ahead < number
+                # Other multiprocessors wrote them, so they must not come from this one's own cache.
+                log = tl.load(logsumexps + slots, is_partial, float("-inf"), cache_modifier=".cg")
+                is_value = is_partial[:, None] & (dims < VALUE_WIDTH)[None, :]
+                mean = tl.load(means + slots[:, None] * VALUE_WIDTH + dims[None, :], is_value, 0, cache_modifier=".cg")
+                higher = tl.maximum(top, log)
+                weight, fading = tl.exp2(log - higher), tl.exp2(top - higher)
+                summed = tl.fma(summed, fading[:, None], weight[:, None] * mean)
+                top, total = higher, tl.fma(total, fading, weight)
         results = output + (rows * output_strides[0] + heads * output_strides[1])[:, None] + dims[None, :]
         summed /= tl.where(is_last, total, 1.0)[:, None]
         tl.store(results, summed, is_last[:, None] & (dims < VALUE_WIDTH)[None, :])
