@@ -4,7 +4,6 @@ import copyreg
 import gc
 import os
 import pickle
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -90,13 +89,11 @@ class Sidecar(RpcServer):
 
     @endpoint
     async def serve_store(self, address: str) -> int:
-        """Host the store where the ranks meet, and return its port. torch's own would listen on every interface."""
-        from torch.distributed import TCPStore
+        """Host the store where the ranks meet, and return its port."""
+        from forge.rendezvous import serve_store
 
-        listener = socket.create_server((address, 0))
-        port = listener.getsockname()[1]
-        self._store = TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
-        return port
+        self._store = serve_store(address)
+        return self._store.port
 
     @endpoint
     async def expect_imports(self) -> None:

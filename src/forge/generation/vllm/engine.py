@@ -27,6 +27,7 @@ from forge.generation.vllm.images import ImageInputs, vllm_prompt
 from forge.generation.vllm.routing import layers_with_experts, with_routing
 from forge.generation.vllm.scheduler import STOP_STRINGS, holding_logprobs, logprobs_of
 from forge.images import images_of
+from forge.rendezvous import offering_store
 from forge.rl.types import Completion
 from forge.weights.manifest import Manifest
 
@@ -45,7 +46,10 @@ class VllmEngine:
             os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
         self._recorded = layers_with_experts(spec) if router_replay else []
         try:
-            with engine_arguments(spec, engine, max_batch_size, engine_args) as arguments:
+            with (
+                engine_arguments(spec, engine, max_batch_size, engine_args) as arguments,
+                offering_store() as self._store,
+            ):
                 settings = AsyncEngineArgs(**holding_logprobs(arguments))
                 # With a server's limits a large GPU prefills 8,192 tokens a pass, and without them 2,048.
                 self._llm = AsyncLLM.from_engine_args(settings, usage_context=UsageContext.OPENAI_API_SERVER)

@@ -2,13 +2,10 @@
 
 import base64
 import pickle
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
-from urllib.parse import parse_qs, urlparse
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +17,7 @@ from forge.generation.vllm import internals
 from forge.generation.vllm.adapter import AdapterLoader
 from forge.generation.vllm.loader import ModelLoader, wait_for_gpu
 from forge.generation.vllm.shared_loader import LOAD_FORMAT, SharedBaseLoader
+from forge.rendezvous import use_offered_store
 from forge.weights.manifest import Manifest
 
 
@@ -52,24 +50,6 @@ class WorkerExtension:
         self._forge_loader.load(self._forge_manifest)
 
 
-def _keep_rendezvous_on_loopback() -> None:
-    """vLLM 0.26 meets over `tcp://127.0.0.1`, for which torch would listen on every interface."""
-    handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
-    original = handlers["tcp"]
-
-    def handler(url: str, **options: Any) -> Iterator[Any]:
-        parts = urlparse(url)
-        if parts.hostname == "127.0.0.1" and parts.port and parse_qs(parts.query)["rank"] == ["0"]:
-            listener = socket.create_server((parts.hostname, parts.port)).detach()
-            # The store that torch opens next shares this one's server.
-            _server = torch.distributed.TCPStore(
-                parts.hostname, parts.port, is_master=True, multi_tenant=True, master_listen_fd=listener
-            )
-        yield from original(url, **options)
-
-    handlers["tcp"] = handler
-
-
 def _use_own_logprob_kernel() -> None:
     """vLLM's reads a row twice, 1,024 logits at a time, which is slow however few rows there are."""
     from forge.models.logprob_kernel import logprobs_and_entropy
@@ -91,7 +71,7 @@ def _embed_placeholders_as_padding(model: nn.Module, config: Any) -> None:
             module.forward = partial(embed, module.forward)
 
 
-_keep_rendezvous_on_loopback()
+use_offered_store()
 register_model_loader(LOAD_FORMAT)(SharedBaseLoader)
 internals.when_built(_embed_placeholders_as_padding)
 if current_platform.is_cuda():
