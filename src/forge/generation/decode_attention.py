@@ -225,12 +225,6 @@ def _merge_if_last(
     VALUE_BLOCK: tl.constexpr,
     MERGED: tl.constexpr,
 ) -> None:
-    """The output must not depend on which program is the last, though a team's and a row's are compiled apart.
-
-    So partial results are merged one by one, in their own order. `tl.sum` would round by the number of lanes.
-    """
-    LANES: tl.constexpr = rows.shape[0]
-    AT_ONCE: tl.constexpr = max(1, min(32, MERGED // (LANES * VALUE_BLOCK)))
     first, number = tl.load(partials + 2 * rows, used, 0), tl.load(partials + 2 * rows + 1, used, 0)
     counters = arrived + rows * HEADS + heads
     tl.debug_barrier()  # Every thread has stored its share before any says so.
@@ -240,23 +234,54 @@ def _merge_if_last(
 
     most = tl.max(number)
     if most > 0:
-        dims = tl.arange(0, VALUE_BLOCK)
-        top, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
-        if sinks is not None:
-            top, total = tl.load(sinks + heads).to(tl.float32) * _LOG2_E, total + 1
-        summed = tl.zeros([LANES, VALUE_BLOCK], tl.float32)
-        for done in range(0, most, AT_ONCE):
-            for ahead in tl.static_range(AT_ONCE):  # Unrolled, so that the loads overlap.
-                slots, is_partial = (first + done + ahead) * HEADS + heads, done + ahead < number
-                # Other multiprocessors wrote them, so they must not come from this one's own cache.
-                log = tl.load(logsumexps + slots, is_partial, float("-inf"), cache_modifier=".cg")
-                is_value = is_partial[:, None] & (dims < VALUE_WIDTH)[None, :]
-                mean = tl.load(means + slots[:, None] * VALUE_WIDTH + dims[None, :], is_value, 0, cache_modifier=".cg")
-                higher = tl.maximum(top, log)
-                weight, fading = tl.exp2(log - higher), tl.exp2(top - higher)
-                summed = tl.fma(summed, fading[:, None], weight[:, None] * mean)
-                top, total = higher, tl.fma(total, fading, weight)
-        results = output + (rows * output_strides[0] + heads * output_strides[1])[:, None] + dims[None, :]
-        summed /= tl.where(is_last, total, 1.0)[:, None]
-        tl.store(results, summed, is_last[:, None] & (dims < VALUE_WIDTH)[None, :])
+        merged = _merge(
+            first[:, None], number[:, None], heads[:, None], most, sinks, means, logsumexps,
+            HEADS, VALUE_WIDTH, VALUE_BLOCK, MERGED,
+        )  # fmt: skip
+        dims = tl.arange(0, VALUE_BLOCK)[None, :]
+        results = output + rows[:, None] * output_strides[0] + heads[:, None] * output_strides[1] + dims
+        tl.store(results, merged, is_last[:, None] & (dims < VALUE_WIDTH))
         tl.store(counters, 0, is_last)  # For the next layer.
+
+
+@triton.jit
+def _merge(
+    first: tl.tensor,
+    number: tl.tensor,
+    heads: tl.tensor,
+    most: tl.tensor,
+    sinks: tl.tensor,
+    means: tl.tensor,
+    logsumexps: tl.tensor,
+    HEADS: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+    MERGED: tl.constexpr,
+) -> tl.tensor:
+    """Each lane's partial results, one by one in their own order.
+
+    `tl.sum` would round by the number of lanes, and so by whether a team's program or a row's is the last.
+    """
+    LANES: tl.constexpr = heads.shape[0]
+    AT_ONCE: tl.constexpr = max(1, min(32, MERGED // (LANES * VALUE_BLOCK)))
+    dims = tl.arange(0, VALUE_BLOCK)[None, :]
+    top, total = tl.full([LANES, 1], -1e30, tl.float32), tl.zeros([LANES, 1], tl.float32)
+    if sinks is not None:
+        top, total = tl.load(sinks + heads).to(tl.float32) * _LOG2_E, total + 1
+    summed = tl.zeros([LANES, VALUE_BLOCK], tl.float32)
+    for done in range(0, most, AT_ONCE):
+        loaded: tl.tuple = ()  # All are asked for before any is used, so that the loads overlap.
+        for ahead in tl.static_range(AT_ONCE):
+            slots, is_partial = (first + done + ahead) * HEADS + heads, done + ahead < number
+            is_value = is_partial & (dims < VALUE_WIDTH)
+            # Other multiprocessors wrote them, so they must not come from this one's own cache.
+            log = tl.load(logsumexps + slots, is_partial, float("-inf"), cache_modifier=".cg")
+            mean = tl.load(means + slots * VALUE_WIDTH + dims, is_value, 0.0, cache_modifier=".cg")
+            loaded += ((log, mean),)
+        for ahead in tl.static_range(AT_ONCE):
+            log, mean = loaded[ahead]
+            higher = tl.maximum(top, log)
+            weight, fading = tl.exp2(log - higher), tl.exp2(top - higher)
+            summed = tl.fma(summed, fading, weight * mean)
+            top, total = higher, tl.fma(total, fading, weight)
+    return summed / tl.where(number > 0, total, 1.0)
