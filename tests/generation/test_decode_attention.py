@@ -142,7 +142,8 @@ def test_each_layer_of_a_step_gets_its_own_result():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_result_does_not_depend_on_which_part_is_done_last(dtype, monkeypatch):
+def test_many_parts_give_plain_attention_whichever_is_done_last(dtype, monkeypatch):
+    """The interpreter has one multiprocessor, so elsewhere it merges at most two parts for a row."""
     step, layer = groups_of([8], prompt=640, answer=300), Layer(0.2)
     torch.manual_seed(0)
     keys, values = filled_cache(step, None, 1, [128, 128], dtype)
@@ -158,7 +159,8 @@ def test_the_result_does_not_depend_on_which_part_is_done_last(dtype, monkeypatc
         attention = DecodeAttention(step.table(), torch.tensor(step.lengths, device=DEVICE))
         return attention(query, keys, values, layer, torch.empty(query.shape, device=DEVICE))
 
-    assert torch.equal(attended(teams_last=True), attended(teams_last=False))
+    assert torch.equal(actual := attended(teams_last=True), attended(teams_last=False))
+    assert_is_plain_attention(actual, step, query, keys, values, layer)
 
 
 @pytest.mark.gpu
