@@ -159,7 +159,8 @@ def test_many_parts_give_plain_attention_whichever_is_done_last(dtype, monkeypat
         attention = DecodeAttention(step.table(), torch.tensor(step.lengths, device=DEVICE))
         return attention(query, keys, values, layer, torch.empty(query.shape, device=DEVICE))
 
-    assert torch.equal(actual := attended(teams_last=True), attended(teams_last=False))
+    actual = attended(teams_last=True)
+    assert torch.equal(actual, attended(teams_last=False))
     assert_is_plain_attention(actual, step, query, keys, values, layer)
 
 

@@ -14,17 +14,17 @@ GIB = 1 << 30
 LORA = "trainer.lora.rank=32"
 
 
-def placed(*overrides, model="Qwen3-8B", gpus=1):
-    host = Host("here", 16, tuple(Gpu(str(n), "card", int(79.1 * GIB)) for n in range(gpus)), memory=512 * GIB)
+def placed(*overrides, model="Qwen3-8B", gpus=1, memory=512 * GIB):
+    host = Host("here", 16, tuple(Gpu(str(n), "card", int(79.1 * GIB)) for n in range(gpus)), memory=memory)
     config = tiny.config("prompts_per_step=16", "group_size=8", *overrides)
     return config, place(config, host, model=MODELS[model])
 
 
 @pytest.fixture
 def tuner(tmp_path):
-    def tuner(model, *overrides):
+    def tuner(model, *overrides, **host):
         (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
-        config, placement = placed(*overrides, model=model)
+        config, placement = placed(*overrides, model=model, **host)
         return tuner_for(config, read_shape(tiny.spec(str(tmp_path))), placement)
 
     return tuner
@@ -70,6 +70,12 @@ def test_32b_fits_in_80_gb_only_with_one_base_and_its_cache_holds_a_group(tuner)
     assert not tuning.estimate.excess and cache >= 1024 + 8 * 3072 and trainer.offload.state is False
     # The base is not torch's, so it must not count towards torch's limit.
     assert 4 * GIB < tuning.trainer_bytes < 18 * GIB - tuning.assignment.engine.cache_bytes
+
+
+def test_the_plan_says_when_a_saving_is_needed_but_the_host_has_no_known_memory(tuner):
+    tuning = tuner("Qwen3-32B", LORA, "max_req_tokens=1024", "max_res_tokens=3072", memory=0).tune()
+    assert tuning.assignment.engine.cache_tokens < 1024 + 8 * 3072
+    assert "not known to have the memory" in tuning.assignment.reasons["trainer.offload.activations"]
 
 
 @pytest.mark.parametrize("work", [("max_res_tokens=3072",), ("max_res_tokens=30000", "group_size=16")])

@@ -243,11 +243,13 @@ class Tuner(Generic[SameConfig]):
                 tried.append((lacking := least.excess + self._cache_shortfall(), settings, least.excess))
                 if not lacking:
                     break
-        chosen = min(tried, key=lambda one: one[0])[1]
+        lacking, chosen, _ = min(tried, key=lambda one: one[0])
         why = "as nothing else fits" if tried[0][2] else "to leave memory for the KV cache"
+        why_not = "as it would not help, or the host is not known to have the memory"
+        why_not = why_not if lacking else "as there is no need to save memory"
         for key, usual in _NO_SAVING.items():
             value = chosen.get(key, usual)
-            self._choose(key, value, "as there is no need to save memory" if value == usual else why)
+            self._choose(key, value, why_not if value == usual else why)
 
     def _host_holds(self, estimate: Estimate, settings: Changes) -> bool:
         if not (settings.get(_OFFLOAD_STATE) or settings.get(_OFFLOAD_INPUTS)):
