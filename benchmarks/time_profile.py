@@ -13,7 +13,7 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -29,6 +29,7 @@ from benchmarks.workloads import GROUP_SIZE, WORKLOADS, Workload
 from forge.cluster.hosts import Host
 from forge.config.loading import load_config
 from forge.data.rows import Row
+from forge.errors import InputError
 from forge.generation.engine import Request, all_of
 from forge.generation.stored_weights import load_stored_weights
 from forge.rl.types import Batch, Completion, Episode, Group, Prompt, Slot
@@ -47,10 +48,6 @@ Role = Iterator[list[Column]]
 
 
 def policy(work: Workload, plan: Plan) -> Role:
-    if plan.placement.engine.name != "vllm":
-        raise SystemExit("error: the policy's profile needs vLLM; install it, or choose other roles with --only")
-    if plan.model.synced_adapter:
-        raise SystemExit("error: the policy's profile has no adapter to serve; use --only, or trainer.lora.sync=merged")
     extended = {"worker_extension_cls": "benchmarks.time_profile_worker.ProfilingWorker"}
     config = replace(plan.config.policy, engine_args=plan.config.policy.engine_args | extended)
     extra = _DECODE_STEPS + _SPARE_TOKENS
@@ -168,19 +165,28 @@ def plan_of(work: Workload, folder: Path, overrides: list[str]) -> Plan:
     return on_hosts(preflight(config, ALGORITHM), Host.here(), {})
 
 
+def _check_roles(roles: Collection[str], plan: Plan) -> None:
+    if not roles:
+        raise InputError("only a run with a beta and without LoRA has a ref_model")
+    if "policy" in roles and plan.placement.engine.name != "vllm":
+        raise InputError("the policy's profile needs vLLM; install it, or choose other roles with --only")
+    if "policy" in roles and plan.model.synced_adapter:
+        raise InputError("the policy's profile has no adapter to serve; use --only, or trainer.lora.sync=merged")
+
+
 def profile(work: Workload, roles: list[str], overrides: list[str]) -> list[Column]:
     with tempfile.TemporaryDirectory() as where, ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
-        roles = [role for role in roles if role != "ref_model" or work.beta]
         processes = {role: stack.enter_context(ProcessPoolExecutor(1, context)) for role in roles}
         for process in processes.values():
             process.submit(int)  # So that it imports while the model is written.
         work.write_inputs(folder := Path(where), 1)
         torch.cuda.empty_cache()
         plan = plan_of(work, folder, overrides)
+        processes = {role: process for role, process in processes.items() if role in plan.config.roles()}
+        _check_roles(processes, plan)
         for key, reason in plan.assignment.reasons.items():
             print(f"{key}: {reason}", file=sys.stderr)
-        processes = {role: process for role, process in processes.items() if role in plan.config.roles()}
         for started in [process.submit(_start, role, work, plan) for role, process in processes.items()]:
             started.result()
         return measure_in_turn(list(processes.values()))
@@ -206,7 +212,10 @@ def main() -> None:
     given = parser.parse_args()
     work = WORKLOADS[given.workload]
     work = work.with_sizes(num_hidden_layers=given.layers) if given.layers else work
-    columns = profile(work, given.only or list(ROLES), given.overrides)
+    try:
+        columns = profile(work, given.only or list(ROLES), given.overrides)
+    except InputError as error:
+        raise SystemExit(f"error: {error}") from None
     print(f"\n{given.workload} with {work.sizes['num_hidden_layers']} layers, on {limits.device_name()}\n")
     print(table(columns))
     for column in columns if given.top else ():
