@@ -143,7 +143,7 @@ def test_each_layer_of_a_step_gets_its_own_result():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_many_parts_give_plain_attention_whichever_is_done_last(dtype, monkeypatch):
-    """The interpreter has one multiprocessor, so elsewhere it merges at most two parts for a row."""
+    """The interpreter has one multiprocessor, so in the other tests it merges at most two parts for a row."""
     step, layer = groups_of([8], prompt=640, answer=300), Layer(0.2)
     torch.manual_seed(0)
     keys, values = filled_cache(step, None, 1, [128, 128], dtype)
